@@ -1,0 +1,1 @@
+"""The `hrn` command: thin wrappers that print what the library returns."""

@@ -1,0 +1,44 @@
+"""The flags that several commands share, so that each means the same everywhere."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+
+def _data(text: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=text, rich_help_panel="Photos", show_default=False, **settings)
+
+
+def given(**flags: Any) -> dict[str, Any]:
+    """The flags that the user typed. The library fills in the others."""
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+Dataset = Annotated[str | None, _data("A benchmark: cub, aircraft or cars.", metavar="NAME")]
+Data = Annotated[Path | None, _data("Your photos: a label table or a folder.", metavar="PATH")]
+Taxonomy = Annotated[
+    str | None, _data("The tree: a file, or a built-in name.", metavar="FILE|NAME")
+]
+Levels = Annotated[str | None, _data("The levels, coarse to fine.", metavar="A,B,C")]
+TestFraction = Annotated[
+    float | None,
+    _data("The share to hold out when the data names no split (default 0.2).", metavar="F"),
+]
+Relabel = Annotated[
+    float | None, _data("The share of leaf labels to replace by their parent.", metavar="R")
+]
+
+Model = Annotated[
+    Path | None,
+    Option(help="A run folder or model file (default: the newest run).", metavar="RUN"),
+]
+Backbone = Annotated[str | None, Option(help="Any timm model.", metavar="NAME")]
+ImageSize = Annotated[int | None, Option(help="The network's input side, in pixels.", metavar="N")]
+Epochs = Annotated[int | None, Option(help="Passes over the training photos.", metavar="N")]
+BatchSize = Annotated[int | None, Option(help="Photos per step.", metavar="N")]
+Seed = Annotated[int | None, Option(help="Seeds every random choice (default 0).", metavar="N")]
+Device = Annotated[
+    str | None, Option(help="cpu, cuda, cuda:1 or mps (default: a GPU if any).", metavar="NAME")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]

@@ -1,0 +1,1 @@
+"""The experiment harness: sweeps, the paper's tables and benchmarks."""

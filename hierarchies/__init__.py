@@ -1,0 +1,1 @@
+"""The benchmarks' taxonomies, as CSV files with a column per level."""

@@ -1,0 +1,26 @@
+"""Classify photos into a taxonomy, from labels at mixed levels.
+
+The verbs are imported on first use, so that `import hrn` does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from hrn.errors import HrnError
+
+_HOMES = {
+    "Classifier": "hrn.inference.classifier",
+    "Taxonomy": "hrn.taxonomy",
+    "check": "hrn.data.checks",
+    "load": "hrn.inference.classifier",
+    "train": "hrn.training.run",
+}
+
+__all__ = ["HrnError"]
+__all__ += list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hrn' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

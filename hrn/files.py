@@ -1,0 +1,46 @@
+"""Where files live, and how to write one so that a crash never leaves half of it."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from platformdirs import user_cache_path
+
+
+def data_dir() -> Path:
+    """The folder of the benchmark data sets."""
+    return Path(os.environ.get("HRN_DATA_DIR") or user_cache_path("hrn") / "data").expanduser()
+
+
+def cache_dir() -> Path:
+    """The folder of everything that can be computed again."""
+    return Path(os.environ.get("HRN_CACHE_DIR") or user_cache_path("hrn") / "cache").expanduser()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which takes the place of `path` once it is written whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.stem}.{uuid4().hex[:8]}{path.suffix}")
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")

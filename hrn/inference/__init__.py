@@ -1,0 +1,1 @@
+"""Using a trained model: answers, heat maps and export."""
