@@ -24,6 +24,7 @@ class Collection:
     - `split`: `train`, `val` or `test`; `test` is the split that is scored
     - `group`: an integer shared by photos that must stay on one side of any split
     - `degraded`: whether the photo is read at a quarter of its resolution
+    - `row`: the photo's position in `input_table`
     """
     name: str
     """What figures call these photos, such as `cub`, or `cub-50` for a part of it."""
@@ -31,6 +32,8 @@ class Collection:
     """Whether the tree lists every leaf that a photo can show, as the benchmarks' trees do."""
     banner: int = 0
     """Pixels to cut from the bottom of every photo."""
+    input_table: pd.DataFrame | None = None
+    """The user's table as read, every column as text, or the table that a folder amounts to."""
 
     def __len__(self) -> int:
         return len(self.table)

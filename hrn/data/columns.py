@@ -1,0 +1,186 @@
+"""Which columns of a table are the levels of a tree, and in what order."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import cmp_to_key
+from itertools import pairwise
+
+import pandas as pd
+
+from hrn.data.spreadsheet import UNNAMED
+from hrn.errors import HrnError, unknown
+from hrn.taxonomy import name_key
+
+
+def _words(text: str) -> list[str]:
+    return text.split()
+
+
+_RANKS = _words("domain kingdom phylum division class order family tribe genus species")
+_LADDERS = [
+    [prefix + rank for rank in _RANKS for prefix in ("super", "", "sub", "infra")],
+    _words("manufacturer maker make brand family model variant"),
+    _words("type model"),
+    _words("supercategory category subcategory"),
+    _words("coarse fine"),
+    [f"{stem}{number}" for number in range(100) for stem in ("level", "l")],
+]
+"""Names of levels whose order is common knowledge, coarse to fine."""
+
+LABEL_HEADERS = {"label", "labels", "taxon", "taxonomy", "lineage", "path", "name"}
+LEVEL_HEADERS = LABEL_HEADERS.union(*_LADDERS)
+
+_REMARKS = {UNNAMED} | set(
+    _words(
+        "id key index date time timestamp datetime year month day note notes comment comments "
+        "remark remarks description caption lat latitude lon long lng longitude location locality "
+        "site camera observer photographer author by license licence url source confidence "
+        "proposed count width height sex age"
+    )
+)
+"""A header with one of these words says something about a photo other than its class."""
+
+_DATE_OR_MEASURE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{2,4}\b.*|\d\d?:\d\d.*|-?\d+[.,]\d+")
+_NESTED = 0.8
+"""Typing errors and shared names keep real levels from nesting perfectly."""
+
+
+def parse_levels(levels: str | Sequence[str] | None) -> list[str]:
+    """`--levels`, from a sequence or a comma string."""
+    names = levels.split(",") if isinstance(levels, str) else list(levels or ())
+    names = [name.strip() for name in names if name.strip()]
+    if len({header_key(name) for name in names}) < len(names):
+        raise HrnError(f"--levels {','.join(names)} names a level twice. Name each once.")
+    return names
+
+
+def header_key(header: str) -> str:
+    """One key for `File Name`, `file_name` and `fileName`."""
+    return name_key(header).replace(" ", "")
+
+
+def find_column(table: pd.DataFrame, name: str, file: str) -> str | None:
+    """The column with this name, however it is spelled."""
+    found = [column for column in table.columns if header_key(column) == header_key(name)]
+    if len(found) > 1:
+        raise HrnError(f"{file} has {len(found)} columns named '{name}'. Rename or remove one.")
+    return found[0] if found else None
+
+
+def named_columns(table: pd.DataFrame, levels: Sequence[str], file: str) -> list[str]:
+    """The columns that `--levels` names."""
+    columns = []
+    for level in levels:
+        if (column := find_column(table, level, file)) is None:
+            raise HrnError(f"{file}: {unknown('column', level, table.columns)}")
+        columns.append(column)
+    return columns
+
+
+def level_names(headers: Sequence[str]) -> list[str]:
+    """What levels with these headers are called: never the name of another column of `predict`."""
+    names = ["_".join(unicodedata.normalize("NFKC", text).lower().split()) for text in headers]
+    if len(names) == 1 and names[0] in LABEL_HEADERS:
+        return ["class"]
+    taken = {"image", "label", "level", "confidence", "error", *(f"{name}_p" for name in names)}
+    return [f"{name}_name" if name in taken else name for name in names]
+
+
+def numbered_levels(count: int) -> list[str]:
+    return [f"level{number + 1}" for number in range(count)]
+
+
+def infer_levels(table: pd.DataFrame, file: str, *, row_per_leaf: bool = False) -> list[str]:
+    """The columns that hold labels, coarse to fine. Where that is unclear, ask."""
+    for header in table.columns[table.columns.map(header_key).duplicated()]:
+        if not _is_remark(header):
+            find_column(table, header, file)
+    table = table[[name for name in table if not _is_remark(name) and _holds_names(table[name])]]
+    if table.columns.empty:
+        raise HrnError(
+            f"{file} has no column of labels. Add a column per level, or name yours with --levels."
+        )
+    if paths := [name for name in table if _holds_paths(table[name])]:
+        if not _ladder(table):
+            table = table[paths]
+        elif len(_ladder(table)) < table.shape[1]:
+            table = table.drop(columns=paths)
+    if table.shape[1] == 1:
+        return list(table.columns)
+    rows = len(table)
+    table = table.drop_duplicates()
+    if levels := _ladder(table):
+        clear = not any(_may_be_level(table, name, levels) for name in table if name not in levels)
+    else:
+        levels = sorted(table, key=cmp_to_key(lambda a, b: _compare(table[a], table[b])))
+        # A column of remarks, different in every row, would pass for the finest level.
+        singles = not row_per_leaf and rows >= 20 and table[levels[-1]].nunique() > 0.8 * rows
+        nested = all(_nesting(table[a], table[b]) >= _NESTED for a, b in pairwise(levels))
+        clear = nested and not singles
+    if not clear:
+        raise HrnError(
+            f"{file}: it is unclear which of the columns {', '.join(table.columns)} are levels. "
+            f"Name them, coarse to fine, as in --levels {','.join(levels)}"
+        )
+    return levels
+
+
+def _is_remark(header: str) -> bool:
+    words = name_key(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", header)).split()
+    return header_key(header) not in LEVEL_HEADERS and not _REMARKS.isdisjoint(words)
+
+
+def _sample(column: pd.Series) -> list[str]:
+    return column[column != ""].head(200).tolist()
+
+
+def _holds_names(column: pd.Series) -> bool:
+    if header_key(str(column.name)) in LEVEL_HEADERS:
+        return bool(_sample(column))
+    return not all(_DATE_OR_MEASURE.fullmatch(cell) for cell in _sample(column))
+
+
+def _holds_paths(column: pd.Series) -> bool:
+    cells = _sample(column)
+    return 2 * sum(">" in cell for cell in cells) > len(cells)
+
+
+def _ladder(table: pd.DataFrame) -> list[str]:
+    """The columns with well-known names of levels, in order, if there are several."""
+    keys = {header_key(name): name for name in table}
+    known = max(([keys[key] for key in ladder if key in keys] for ladder in _LADDERS), key=len)
+    if len(known) < 2:
+        return []
+    # The names may mislead: a last column called `class` is the label, not the rank.
+    written = [name for name in table if name in known]
+    return max(
+        known,
+        written,
+        key=lambda order: sum(_nesting(table[a], table[b]) for a, b in pairwise(order)),
+    )
+
+
+def _nesting(coarse: pd.Series, fine: pd.Series) -> float:
+    """1 if each name in `fine` stands under one name in `coarse`; less, the more it has."""
+    pairs = pd.DataFrame({"coarse": coarse, "fine": fine})[(coarse != "") & (fine != "")]
+    pairs = pairs.drop_duplicates()
+    pairs = pairs.map(name_key).drop_duplicates() if len(pairs) < 10_000 else pairs
+    return pairs["fine"].nunique() / len(pairs) if len(pairs) else 0
+
+
+def _compare(a: pd.Series, b: pd.Series) -> int:
+    """Negative if `a` is the coarser level, and 0 if nothing tells."""
+    lead = _nesting(a, b) - _nesting(b, a)
+    return -1 if lead > 0 else int(lead < 0)
+
+
+def _may_be_level(table: pd.DataFrame, name: str, levels: Sequence[str]) -> bool:
+    """Whether a column fits into the tree of `levels`, and is more than another name for one."""
+    column = table[name]
+    fits = [(_nesting(table[level], column), _nesting(column, table[level])) for level in levels]
+    return (
+        column[column != ""].nunique() > 1
+        and all(max(fit) >= _NESTED for fit in fits)
+        and not any(min(fit) == 1 for fit in fits)
+    )

@@ -1,0 +1,40 @@
+"""Telling files apart by their content, without reading an unchanged file twice."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+DIGEST_BYTES = 16
+
+_CLOCK_TICK_SECONDS = 2  # FAT's, the coarsest in use
+_by_stamp: dict[bytes, bytes] = {}
+
+
+def digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:DIGEST_BYTES]
+
+
+def stamp(path: str | Path) -> bytes | None:
+    """A key that changes when the file does, or None if the file is too fresh to promise that."""
+    status = os.stat(path)  # noqa: PTH116 - making a Path would take longer than the call
+    if abs(time.time() - status.st_mtime) < _CLOCK_TICK_SECONDS:
+        return None
+    return digest(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"))
+
+
+def file_digest(path: str | Path) -> bytes:
+    """The digest of a file's whole content."""
+    key = stamp(path)
+    if key in _by_stamp:
+        return _by_stamp[key]
+    content = digest(Path(path).read_bytes())
+    if key:
+        _by_stamp[key] = content
+    return content
+
+
+def remember(digests: Iterable[tuple[bytes, bytes]]) -> None:
+    """Take over (stamp, digest) pairs that an earlier process computed."""
+    _by_stamp.update(digests)

@@ -1,0 +1,68 @@
+"""Finding the photos that are nearly the same picture, in time proportional to their number."""
+
+import numpy as np
+
+_BITS = 64
+_ORDERS = 16
+_WINDOW = 4
+_MOST_DIFFERING_BITS = 16
+_TOLERANCE = 0.25
+"""How far two thumbnails may differ, as a share of the contrast in the flatter one."""
+_BATCH = 10_000
+
+
+def near_identical(thumbnails: np.ndarray) -> np.ndarray:
+    """[K, 2] positions of look-alike pairs among [P, side, side, 3] thumbnails.
+
+    Comparing all pairs would take quadratic time. A photo is compared with its neighbours in
+    the given order, where the frames of a burst lie, and in several sortings of a perceptual
+    hash, which bring copies together wherever they are.
+    """
+    if len(thumbnails) < 2:
+        return np.empty((0, 2), np.int64)
+    bits = np.concatenate([_hash(batch) for batch in _batches(thumbnails)])
+    hashes = _pack(bits)
+    shuffles = np.random.default_rng(0).permuted(np.tile(np.arange(_BITS), (_ORDERS, 1)), axis=1)
+    orders = [np.argsort(_pack(bits[:, shuffle]), kind="stable") for shuffle in shuffles]
+    candidates = []
+    for order in [np.arange(len(bits)), *orders]:
+        for gap in range(1, _WINDOW + 1):
+            a, b = order[:-gap], order[gap:]
+            close = np.bitwise_count(hashes[a] ^ hashes[b]) <= _MOST_DIFFERING_BITS
+            candidates.append((np.minimum(a, b) * len(bits) + np.maximum(a, b))[close])
+    pairs = np.stack(np.divmod(np.unique(np.concatenate(candidates)), len(bits)), axis=1)
+    alike = [batch[look_alike(*thumbnails[batch.T])] for batch in _batches(pairs)]
+    return np.concatenate(alike)
+
+
+def look_alike(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """[K] bool for two [K, side, side, 3] arrays. A small change in exposure does not count."""
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    contrast = np.minimum(a.var(axis=(1, 2)).mean(axis=1), b.var(axis=(1, 2)).mean(axis=1))
+    return (a - b).var(axis=(1, 2, 3)) < _TOLERANCE**2 * contrast
+
+
+def _batches(array: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(array, len(array) // _BATCH + 1)
+
+
+def _hash(thumbnails: np.ndarray) -> np.ndarray:
+    """[P, 64] bool: on which side of fixed random planes each picture lies, about its mean."""
+    grey = thumbnails.sum(axis=3, dtype=np.float32).reshape(len(thumbnails), -1)
+    planes = np.random.default_rng(0).standard_normal((grey.shape[1], _BITS), dtype=np.float32)
+    return (grey - grey.mean(axis=1, keepdims=True)) @ planes > 0
+
+
+def _pack(bits: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(np.packbits(bits, axis=1)).view("<u8")[:, 0]
+
+
+def connect(count: int, pairs: np.ndarray) -> np.ndarray:
+    """[count] for each item, the lowest item that a chain of [K, 2] `pairs` joins it to."""
+    lowest = np.arange(count)
+    while len(pairs := pairs[lowest[pairs[:, 0]] != lowest[pairs[:, 1]]]):
+        ends = lowest[pairs]
+        np.minimum.at(lowest, ends.max(axis=1), ends.min(axis=1))
+        while (lowest != (further := lowest[lowest])).any():
+            lowest = further
+    return lowest
