@@ -8,8 +8,10 @@ from itertools import pairwise
 
 import pandas as pd
 
+from hrn.data.problems import printable, some
 from hrn.data.spreadsheet import UNNAMED
 from hrn.errors import HrnError, unknown
+from hrn.progress import log
 from hrn.taxonomy import name_key
 
 
@@ -41,7 +43,11 @@ _REMARKS = {UNNAMED} | set(
 )
 """A header with one of these words says something about a photo other than its class."""
 
-_DATE_OR_MEASURE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{2,4}\b.*|\d\d?:\d\d.*|-?\d+[.,]\d+")
+_DATE_OR_MEASURE = re.compile(
+    r"\d{1,4}([-/.])\d\d?\1\d{2,4}\b.*"  # 2024-03-15, 15.03.2024
+    r"|\d\d?:\d\d.*"  # 14:05
+    r"|-?\d+[.,]\d+([eE][+-]?\d+)?"  # 10.5
+)
 _NESTED = 0.8
 """Typing errors and shared names keep real levels from nesting perfectly."""
 
@@ -73,9 +79,13 @@ def named_columns(table: pd.DataFrame, levels: Sequence[str], file: str) -> list
     columns = []
     for level in levels:
         if (column := find_column(table, level, file)) is None:
-            raise HrnError(f"{file}: {unknown('column', level, table.columns)}")
+            raise no_such_column(table, level, file)
         columns.append(column)
     return columns
+
+
+def no_such_column(table: pd.DataFrame, name: str, file: str) -> HrnError:
+    return HrnError(f"{file}: {unknown('column', name, table.columns)}")
 
 
 def level_names(headers: Sequence[str]) -> list[str]:
@@ -93,37 +103,38 @@ def numbered_levels(count: int) -> list[str]:
 
 def infer_levels(table: pd.DataFrame, file: str, *, row_per_leaf: bool = False) -> list[str]:
     """The columns that hold labels, coarse to fine. Where that is unclear, ask."""
-    for header in table.columns[table.columns.map(header_key).duplicated()]:
-        if not _is_remark(header):
-            find_column(table, header, file)
-    table = table[[name for name in table if not _is_remark(name) and _holds_names(table[name])]]
-    if table.columns.empty:
+    candidates = label_candidates(table, file)
+    distinct = table[candidates].drop_duplicates()
+    if len(candidates) == 1:
+        levels, clear = candidates, True
+    elif levels := _ladder(distinct):
+        others = [name for name in candidates if name not in levels]
+        clear = not any(_may_be_level(distinct, name, levels) for name in others)
+    else:
+        levels = sorted(candidates, key=cmp_to_key(lambda a, b: _compare(distinct[a], distinct[b])))
+        clear = all(_refines(distinct[a], distinct[b]) for a, b in pairwise(levels))
+        clear &= row_per_leaf or not _is_free_text(table[levels[-1]])
+    if not clear:
+        raise HrnError(
+            f"{file}: it is unclear which of the columns {', '.join(candidates)} are levels. "
+            f"Name them, coarse to fine, as in --levels {','.join(levels)}"
+        )
+    if unused := [name for name in table if name not in levels]:
+        message = f"{file}: labels come from {', '.join(levels)}, not from {some(unused)}."
+        log.info("%s", printable(message))
+    return levels
+
+
+def label_candidates(table: pd.DataFrame, file: str) -> list[str]:
+    """The columns that neither their header nor their cells rule out."""
+    names = [name for name in table if not _is_remark(name)]
+    names = [name for name in names if _holds_names(table[find_column(table, name, file)])]
+    if not names:
         raise HrnError(
             f"{file} has no column of labels. Add a column per level, or name yours with --levels."
         )
-    if paths := [name for name in table if _holds_paths(table[name])]:
-        if not _ladder(table):
-            table = table[paths]
-        elif len(_ladder(table)) < table.shape[1]:
-            table = table.drop(columns=paths)
-    if table.shape[1] == 1:
-        return list(table.columns)
-    rows = len(table)
-    table = table.drop_duplicates()
-    if levels := _ladder(table):
-        clear = not any(_may_be_level(table, name, levels) for name in table if name not in levels)
-    else:
-        levels = sorted(table, key=cmp_to_key(lambda a, b: _compare(table[a], table[b])))
-        # A column of remarks, different in every row, would pass for the finest level.
-        singles = not row_per_leaf and rows >= 20 and table[levels[-1]].nunique() > 0.8 * rows
-        nested = all(_nesting(table[a], table[b]) >= _NESTED for a, b in pairwise(levels))
-        clear = nested and not singles
-    if not clear:
-        raise HrnError(
-            f"{file}: it is unclear which of the columns {', '.join(table.columns)} are levels. "
-            f"Name them, coarse to fine, as in --levels {','.join(levels)}"
-        )
-    return levels
+    paths = [name for name in names if _mostly(table[name], re.compile(".+>.+"))]
+    return paths if paths and not _ladder(table[names]) else names
 
 
 def _is_remark(header: str) -> bool:
@@ -131,19 +142,20 @@ def _is_remark(header: str) -> bool:
     return header_key(header) not in LEVEL_HEADERS and not _REMARKS.isdisjoint(words)
 
 
-def _sample(column: pd.Series) -> list[str]:
-    return column[column != ""].head(200).tolist()
+def _mostly(column: pd.Series, pattern: re.Pattern[str]) -> bool:
+    cells = column[column != ""].head(200)
+    return 2 * sum(bool(pattern.fullmatch(cell)) for cell in cells) > len(cells)
 
 
 def _holds_names(column: pd.Series) -> bool:
-    if header_key(str(column.name)) in LEVEL_HEADERS:
-        return bool(_sample(column))
-    return not all(_DATE_OR_MEASURE.fullmatch(cell) for cell in _sample(column))
+    is_level = header_key(str(column.name)) in LEVEL_HEADERS
+    return (column != "").any() and (is_level or not _mostly(column, _DATE_OR_MEASURE))
 
 
-def _holds_paths(column: pd.Series) -> bool:
-    cells = _sample(column)
-    return 2 * sum(">" in cell for cell in cells) > len(cells)
+def _is_free_text(column: pd.Series) -> bool:
+    """Remarks, different in nearly every row, would otherwise pass for the finest level."""
+    cells = column[column != ""]
+    return len(column) >= 20 and cells.nunique() > 0.8 * len(cells)
 
 
 def _ladder(table: pd.DataFrame) -> list[str]:
@@ -165,8 +177,15 @@ def _nesting(coarse: pd.Series, fine: pd.Series) -> float:
     """1 if each name in `fine` stands under one name in `coarse`; less, the more it has."""
     pairs = pd.DataFrame({"coarse": coarse, "fine": fine})[(coarse != "") & (fine != "")]
     pairs = pairs.drop_duplicates()
-    pairs = pairs.map(name_key).drop_duplicates() if len(pairs) < 10_000 else pairs
+    if len(pairs) < 10_000:  # In a long table, the odd other spelling makes no difference.
+        pairs = pairs.map(name_key).drop_duplicates()
     return pairs["fine"].nunique() / len(pairs) if len(pairs) else 0
+
+
+def _refines(coarse: pd.Series, fine: pd.Series) -> bool:
+    """Whether `fine` divides the classes of `coarse`, and is not just other names for them."""
+    synonyms = _nesting(fine, coarse) == 1 and (coarse != "").equals(fine != "")
+    return _nesting(coarse, fine) >= _NESTED and not synonyms
 
 
 def _compare(a: pd.Series, b: pd.Series) -> int:

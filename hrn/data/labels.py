@@ -1,5 +1,7 @@
 """Labels as users write them, and the nodes that they stand for."""
 
+import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -28,15 +30,11 @@ class Labels:
     """[P] each row's index into `paths`."""
     levels: list[str]
     """A name for each position in a path."""
-    in_columns: bool = False
-    """Whether each position came from a column, so that its name means something."""
 
     @classmethod
     def from_paths(cls, rows: Iterable[Sequence[str]], levels: Sequence[str] = ()) -> Self:
         paths, codes = _distinct(rows)
-        depth = max(map(len, paths))
-        default = ["class"] if depth == 1 else numbered_levels(depth)
-        return cls(paths, codes, level_names(levels) or default)
+        return cls(paths, codes, level_names(levels) or numbered_levels(max(map(len, paths))))
 
     @classmethod
     def from_columns(cls, table: pd.DataFrame, levels: Sequence[str] = ()) -> Self:
@@ -44,16 +42,17 @@ class Labels:
         if table.shape[1] == 1:
             cells = table.iloc[:, 0].tolist()
             if separator := _separator(set(cells)):
-                return cls.from_paths(
-                    map(cache(lambda cell: tuple(cell.split(separator))), cells), levels
-                )
+                split = cache(lambda cell: _split(cell, separator))
+                return cls.from_paths(map(split, cells), levels)
         paths, codes = _distinct(table.itertuples(index=False, name=None))
-        return cls(paths, codes, level_names(levels or list(table.columns)), in_columns=not levels)
+        return cls(paths, codes, level_names(levels or list(table.columns)))
 
     def build_tree(self, file: str) -> Taxonomy:
         """The tree that the labels spell out, as far as their first blanks."""
         enforce("levels", max(map(len, self.paths)), file)
-        known = [path[: path.index("")] if "" in path else path for path in self.paths]
+        # A node keeps its first spelling, which should be the usual one.
+        paths = [self.paths[code] for code in np.argsort(-np.bincount(self.codes), kind="stable")]
+        known = [path[: path.index("")] if "" in path else path for path in paths]
         enforce("nodes", len(set(known)), file)
         tree = Taxonomy(self.levels, known)
         enforce("nodes", len(tree), file)
@@ -84,8 +83,13 @@ class Labels:
 def _distinct(rows: Iterable[Sequence[str]]) -> tuple[list[NodePath], np.ndarray]:
     seen: dict[NodePath, int] = {}
     codes = np.array([seen.setdefault(tuple(row), len(seen)) for row in rows], dtype=np.int64)
-    tidy = cache(lambda name: " ".join(name.split()) if name_key(name) else "")
+    tidy = cache(_tidy)
     return [_trim(tuple(map(tidy, path))) for path in seen], codes
+
+
+def _tidy(name: str) -> str:
+    """A name in one spelling of its spaces and accents. A mere dash is a blank."""
+    return " ".join(unicodedata.normalize("NFC", name).split()) if name_key(name) else ""
 
 
 def _trim(path: NodePath) -> NodePath:
@@ -94,10 +98,16 @@ def _trim(path: NodePath) -> NodePath:
     return path
 
 
+def _split(cell: str, separator: str) -> NodePath:
+    """The names in a path. A `>` that closes a bracket, as in `<none>`, is part of a name."""
+    name = rf"(?:<[^<>]*[^\s<>]>|[^{separator}])*"
+    return tuple(re.findall(rf"({name}){separator}", f"{cell} {separator}"))
+
+
 def _separator(cells: set[str]) -> str | None:
     """What separates the levels in a column of labels, if anything does."""
     for separator in ">;":
-        if any(separator in cell for cell in cells):
+        if any(len(_split(cell, separator)) > 1 for cell in cells):
             return separator
     # The odd slash belongs to a name, such as F/A-18. In a column of paths most labels hold
     # one, or are the start of a label that does.
@@ -113,11 +123,14 @@ class _Finder:
         self.tree = tree
         self.paths = labels.paths
         self._key = cache(name_key)
-        self._from_top = any(len(path) > 1 for path in labels.paths)
+        depth = max(map(len, labels.paths))
+        # Among bare names, one may be at any level. Among paths, a bare name is a short path.
+        self._from_top = depth > 1
         places = {self._key(level): place for place, level in enumerate(tree.levels)}
-        if labels.in_columns and all(self._key(level) in places for level in labels.levels):
+        keys = [self._key(level) for level in labels.levels]
+        if len(keys) >= depth and all(key in places for key in keys):
             self._from_top = True
-            columns = [places[self._key(level)] for level in labels.levels]
+            columns = [places[key] for key in keys]
             self.paths = [self._spread(path, columns) for path in labels.paths]
 
     def _spread(self, path: NodePath, columns: list[int]) -> NodePath:
@@ -132,6 +145,10 @@ class _Finder:
             named[self._key(path[-1])].append(node)
         return dict(named)
 
+    @cached_property
+    def _joined(self) -> dict[str, list[int]]:
+        return {name_key("/".join(path)): [node] for node, path in enumerate(self.tree.paths)}
+
     def find(self, path: NodePath) -> list[int]:
         """The nodes whose path ends in `path`, where a blank stands for any name."""
         if not path:
@@ -144,9 +161,10 @@ class _Finder:
         whole = [node for node in nodes if len(self.tree.paths[node]) == len(path)]
         if self._from_top and whole:
             return whole
-        if not nodes and len(path) > 1 and all(path[-2:]):
-            # A slash in the last name may have been taken for a separator.
-            return self.find((*path[:-2], "/".join(path[-2:])))
+        if not nodes and len(path) > 1 and all(path):
+            # A slash within a name may have been taken for a separator.
+            joined = self._key("/".join(path))
+            return self._joined.get(joined) or self._named.get(joined, [])
         return nodes
 
     def _fits(self, node: int, path: NodePath) -> bool:

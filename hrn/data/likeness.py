@@ -1,14 +1,17 @@
 """Finding the photos that are nearly the same picture, in time proportional to their number."""
 
+from math import prod
+
 import numpy as np
+
+TOLERANCE = 0.3
+"""How far two thumbnails may differ, as a share of the contrast in the flatter one."""
 
 _BITS = 64
 _ORDERS = 16
 _WINDOW = 4
 _MOST_DIFFERING_BITS = 16
-_TOLERANCE = 0.25
-"""How far two thumbnails may differ, as a share of the contrast in the flatter one."""
-_BATCH = 10_000
+_BATCH = 1_000
 
 
 def near_identical(thumbnails: np.ndarray) -> np.ndarray:
@@ -31,15 +34,26 @@ def near_identical(thumbnails: np.ndarray) -> np.ndarray:
             close = np.bitwise_count(hashes[a] ^ hashes[b]) <= _MOST_DIFFERING_BITS
             candidates.append((np.minimum(a, b) * len(bits) + np.maximum(a, b))[close])
     pairs = np.stack(np.divmod(np.unique(np.concatenate(candidates)), len(bits)), axis=1)
-    alike = [batch[look_alike(*thumbnails[batch.T])] for batch in _batches(pairs)]
-    return np.concatenate(alike)
+    contrast = np.concatenate([_contrast(batch) for batch in _batches(thumbnails)])
+    distance = np.concatenate([_distance(*thumbnails[batch.T]) for batch in _batches(pairs)])
+    return pairs[distance < TOLERANCE**2 * contrast[pairs].min(axis=1)]
 
 
-def look_alike(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """[K] bool for two [K, side, side, 3] arrays. A small change in exposure does not count."""
-    a, b = a.astype(np.float32), b.astype(np.float32)
-    contrast = np.minimum(a.var(axis=(1, 2)).mean(axis=1), b.var(axis=(1, 2)).mean(axis=1))
-    return (a - b).var(axis=(1, 2, 3)) < _TOLERANCE**2 * contrast
+def _contrast(thumbnails: np.ndarray) -> np.ndarray:
+    """[P] the variance over a picture, averaged over its colours."""
+    return np.mean([_variance(thumbnails[..., at].astype(np.float32)) for at in range(3)], axis=0)
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """[K] the variance of the difference, to which an even change of brightness adds nothing."""
+    return _variance(np.subtract(a, b, dtype=np.float32))
+
+
+def _variance(pictures: np.ndarray) -> np.ndarray:
+    """Each picture's variance, several times faster than `var`. Overwrites the pictures."""
+    flat = pictures.reshape(len(pictures), prod(pictures.shape[1:]))
+    flat -= flat.mean(axis=1, keepdims=True)
+    return np.einsum("ij,ij->i", flat, flat) / flat.shape[1]
 
 
 def _batches(array: np.ndarray) -> list[np.ndarray]:

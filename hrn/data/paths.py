@@ -1,4 +1,4 @@
-"""From the paths in a table to the files on this disk."""
+"""From the paths that users write to the files on this disk."""
 
 # A million Path objects would take longer to make than the rest of a table takes to read.
 # ruff: noqa: PTH111, PTH118
@@ -9,6 +9,11 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+
+
+def user_path(path: str | Path) -> Path:
+    """`path` with `~` expanded. Unlike `Path.expanduser`, this lets a name start with one."""
+    return Path(os.path.expanduser(path))
 
 
 def locate(names: list[str], base: Path) -> np.ndarray:

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hrn.data.digests import digest, file_digest
 from hrn.data.limits import LIMITS, enforce
+from hrn.data.paths import user_path
 from hrn.data.pixels import from_array, to_rgb
 from hrn.errors import HrnError
 
@@ -32,6 +33,10 @@ Image.MAX_IMAGE_PIXELS = LIMITS["pixels"]
 
 # A caller's PIL image may still have to read its file, which only one thread can do.
 _loading = Lock()
+
+
+class _EmptyFileError(Exception):
+    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +117,8 @@ class Photo:
             cause = f"it has more than {LIMITS['pixels']:,} pixels. Make it smaller"
         elif isinstance(error, UnidentifiedImageError):
             cause = "it is not a photo in a format that hrn reads. Save it as JPEG or PNG"
+        elif isinstance(error, _EmptyFileError):
+            cause = "the file is empty. Copy it again, or leave it out"
         elif isinstance(error, OSError) and error.strerror:
             cause = error.strerror.lower()
         elif isinstance(self.source, str | Path):
@@ -127,7 +134,7 @@ def _identify(file: BinaryIO) -> Image.Image:
         return Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError:
         if not file.seek(0, os.SEEK_END):
-            raise EOFError("the file is empty") from None
+            raise _EmptyFileError from None
         import pillow_heif
 
         pillow_heif.register_heif_opener()
@@ -159,7 +166,7 @@ def no_photos(folder: Path) -> HrnError:
 def find_photos(items: Source | Iterable[Source]) -> Iterator[Photo]:
     """The photos among files, folders, PIL images and arrays. Nothing is opened yet."""
     if isinstance(items, str | Path):
-        yield from _photos_at(Path(os.path.expanduser(items)))  # noqa: PTH111 - never raises
+        yield from _photos_at(user_path(items))
     elif isinstance(items, Image.Image) or (isinstance(items, np.ndarray) and _is_picture(items)):
         yield Photo(items)
     elif isinstance(items, Iterable):

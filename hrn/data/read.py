@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from hrn.data.collection import Collection
 from hrn.data.columns import parse_levels
 from hrn.data.folders import list_folder
 from hrn.data.listing import Listing
+from hrn.data.paths import user_path
 from hrn.data.photos import is_photo_name
 from hrn.data.problems import Problems
 from hrn.data.splits import LEFT_OUT, Ties, draw, find_conflicts, scored_as_test, seal
@@ -22,7 +24,7 @@ from hrn.errors import HrnError
 from hrn.progress import log
 from hrn.taxonomy import ROOT, Taxonomy
 
-Data = str | Path | pd.DataFrame
+Data: TypeAlias = str | Path | pd.DataFrame
 TreeSource = str | Path | Taxonomy
 Levels = str | Sequence[str]
 
@@ -114,7 +116,7 @@ def _list(data: Data, tree: Taxonomy | None, levels: Levels | None) -> Listing:
         return list_frame(data, tree, names)
     if not isinstance(data, str | Path):
         raise HrnError(f"data is a path or a DataFrame, not a {type(data).__name__}.")
-    path = Path(data).expanduser()
+    path = user_path(data)
     if path.is_dir():
         return list_folder(path, names)
     if is_photo_name(path.name):

@@ -139,9 +139,10 @@ def _clean(cell: str) -> str:
 def _find_header(rows: Rows, headers: Collection[str]) -> int | None:
     """The position of the header: unlike a title, it names every column that most rows use."""
     top = dict(islice(((at, row) for at, row in enumerate(rows) if any(row)), _TOP_ROWS))
-    use = Counter(column for row in top.values() for column, cell in enumerate(row) if cell)
+    body = list(top.values())[len(top) // 2 :]
+    use = Counter(column for row in body for column, cell in enumerate(row) if cell)
     # R and pandas leave the first column, their index, without a name.
-    used = sorted(column for column, count in use.items() if 2 * count > len(top))[1:]
+    used = sorted(column for column, count in use.items() if 2 * count > len(body))[1:]
     full = [at for at, row in top.items() if all(any(row[c : c + 1]) for c in used)]
     expected = [at for at, row in top.items() if _holds(row, headers)]
     return next(iter([at for at in expected if at in full] or expected or full or top), None)
@@ -169,7 +170,9 @@ def _to_frame(path: Path, rows: Rows, start: int) -> pd.DataFrame:
     kept = [at for at in range(start + 1, len(rows)) if any(rows[at]) and rows[at] != header]
     if not kept:
         raise HrnError(f"{path} has no rows below its header, row {start + 1}.")
-    cells = pd.DataFrame([header, *(rows[at] for at in kept)], dtype=object).fillna("")
+    width = max(map(len, rows))
+    padded = [rows[at] + ("",) * (width - len(rows[at])) for at in [start, *kept]]
+    cells = pd.DataFrame(padded, dtype=object)
     cells = cells.loc[:, (cells != "").any()]
     names = [name or f"{UNNAMED} {column + 1}" for column, name in cells.iloc[0].items()]
     return cells.iloc[1:].set_axis(names, axis=1).set_axis(pd.Index(kept) + 1)

@@ -42,7 +42,7 @@ def survey(sources: np.ndarray, problems: Problems, needed: np.ndarray | None = 
     One that cannot be read is an error, unless the mask `needed` leaves it out.
     """
     stamps, missing = _stamp_files(sources)
-    if len(missing) == len(sources) > MOST_SHOWN:
+    if missing == len(sources) > MOST_SHOWN:
         problems.error(
             "unreadable-photo",
             f"None of the {len(sources):,} photos exists; the first would be {sources[0]}. "
@@ -70,16 +70,16 @@ def survey(sources: np.ndarray, problems: Problems, needed: np.ndarray | None = 
     return _gather(records)
 
 
-def _stamp_files(sources: np.ndarray) -> tuple[list[bytes | None], list[int]]:
-    """Each source's stamp, if it has one, and the positions of files that are not there."""
+def _stamp_files(sources: np.ndarray) -> tuple[list[bytes | None], int]:
+    """Each source's stamp, if it has one, and how many files are not there."""
     stamps: list[bytes | None] = []
-    missing = []
-    for position, source in enumerate(sources):
+    missing = 0
+    for source in sources:
         try:
             stamps.append(stamp(source) if isinstance(source, str) else None)
         except (OSError, ValueError):
             stamps.append(None)
-            missing.append(position)
+            missing += 1
     return stamps, missing
 
 

@@ -7,16 +7,22 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from hrn.data.columns import find_column, header_key, infer_levels, named_columns
+from hrn.data.columns import (
+    find_column,
+    header_key,
+    infer_levels,
+    label_candidates,
+    named_columns,
+    no_such_column,
+)
 from hrn.data.labels import Labels
 from hrn.data.limits import enforce
 from hrn.data.listing import SPLITS, Listing
 from hrn.data.paths import locate
 from hrn.data.photos import Photo, is_photo_name
-from hrn.data.problems import Problems, positions_by_value, printable, some
+from hrn.data.problems import Problems, positions_by_value
 from hrn.data.spreadsheet import read_sheet
 from hrn.errors import HrnError
-from hrn.progress import log
 from hrn.taxonomy import SEPARATOR, Taxonomy, name_key
 
 _PHOTO_HEADERS = [
@@ -114,17 +120,22 @@ def _photo_column(table: pd.DataFrame, file: str) -> str:
 def _read_labels(
     table: pd.DataFrame, file: str, tree: Taxonomy | None, levels: Sequence[str]
 ) -> Labels:
-    if any(find_column(table, level, file) for level in levels):
-        return Labels.from_columns(table[named_columns(table, levels, file)])
-    if tree and find_column(table, tree.levels[-1], file):
+    if levels and not any(find_column(table, level, file) for level in levels):
+        return _read_named_paths(table, file, levels)
+    if levels:
+        columns = named_columns(table, levels, file)
+    elif tree and find_column(table, tree.levels[-1], file):
         columns = [column for name in tree.levels if (column := find_column(table, name, file))]
     else:
         columns = infer_levels(table, file)
-    if levels and len(columns) > 1:
-        named_columns(table, levels, file)
-    if unused := [column for column in table if column not in columns]:
-        message = f"Labels come from {', '.join(columns)}; not from {some(unused)}."
-        log.info("%s", printable(message))
+    return Labels.from_columns(table[columns])
+
+
+def _read_named_paths(table: pd.DataFrame, file: str, levels: Sequence[str]) -> Labels:
+    """`--levels` that names no column names the levels within a table's one column of labels."""
+    columns = label_candidates(table, file)
+    if len(columns) > 1:
+        raise no_such_column(table, levels[0], file)
     return Labels.from_columns(table[columns], levels)
 
 

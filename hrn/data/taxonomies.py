@@ -8,6 +8,7 @@ import pandas as pd
 
 from hrn.data.columns import LEVEL_HEADERS, find_column, infer_levels, named_columns, parse_levels
 from hrn.data.labels import Labels
+from hrn.data.paths import user_path
 from hrn.data.problems import Problems
 from hrn.data.spreadsheet import read_sheet
 from hrn.errors import HrnError, unknown
@@ -25,7 +26,7 @@ def read_taxonomy(
     """A built-in taxonomy, or one from a file, in which `levels` may name the columns to use."""
     if isinstance(name_or_file, Taxonomy):
         return name_or_file
-    name, path = str(name_or_file), Path(name_or_file).expanduser()
+    name, path = str(name_or_file), user_path(name_or_file)
     if path.is_file() or path.suffix:
         return _read_file(path, parse_levels(levels))
     if name.lower() not in built_in_names():

@@ -108,5 +108,5 @@ def check_counts(tree: Taxonomy, nodes: np.ndarray, train: np.ndarray, problems:
             f"{FEW_PHOTOS} or more."
         )
         problems.warn("few-photos", message, positions)
-    if unseen := [tree.name(leaf) for leaf in np.flatnonzero(scarce) if leaf not in rows]:
+    if unseen := [tree.name(leaf) for leaf in np.flatnonzero(scarce).tolist() if leaf not in rows]:
         problems.warn("no-photos", f"No photo shows these leaves of the taxonomy: {some(unseen)}.")
