@@ -1,0 +1,116 @@
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import ImageEnhance
+
+from hrn.data.likeness import TOLERANCE, connect, near_identical
+from hrn.data.read import read_collection
+
+
+@pytest.fixture
+def frame(picture):
+    def make(labels, **columns):
+        images = pd.Series([picture(seed) for seed in range(len(labels))], dtype=object)
+        return pd.DataFrame({"image": images, "label": labels, **columns})
+
+    return make
+
+
+def splits(data, **options):
+    return read_collection(data=data, **options).table["split"]
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        (["train", "", "Valid", "TEST"], ["train", "train", "val", "test"]),
+        (["train", "", "validation", "val"], ["train", "train", "test", "test"]),
+    ],
+)
+def test_a_split_column_fixes_the_split(written, read, frame):
+    assert splits(frame(list("abab"), split=written)).tolist() == read
+
+
+def test_a_fifth_of_each_node_is_held_out(frame):
+    data = frame(["a > x"] * 20 + ["a"] * 10 + ["b"] * 4 + ["c"] + [""] * 5)
+    held = splits(data) == "test"
+    assert data["label"][held].value_counts().to_dict() == {"a > x": 4, "a": 2, "b": 1}
+    assert splits(data).equals(splits(data))
+    assert not splits(data, seed=1).equals(splits(data))
+    assert (splits(data, test_fraction=0.99) == "train").groupby(data["label"]).any().all()
+
+
+def test_a_fraction_of_zero_trains_on_everything(frame):
+    assert set(splits(frame(list("ab") * 5), test_fraction=0)) == {"train"}
+    assert set(splits(frame(list("abab"), split=["", "", "val", "test"]), test_fraction=0)) == {
+        "train"
+    }
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_groups_and_bursts_never_straddle_a_drawn_split(seed, frame):
+    rng = np.random.default_rng(seed)
+    groups = [f"Cam {number}" if number < 12 else "" for number in rng.integers(0, 24, 50)]
+    first = frame(rng.choice(["a", "b", "c", ""], 50), group=groups).assign(id=range(50))
+    again = first.sample(20, random_state=seed).assign(group="")
+    again["image"] = [
+        ImageEnhance.Brightness(image.crop((1, 0, 48, 32))).enhance(0.97)
+        for image in again["image"]
+    ]
+    data = pd.concat([first, again]).sample(frac=1, random_state=seed).reset_index(drop=True)
+    drawn = splits(data, seed=seed)
+    assert set(drawn.groupby(data["id"]).nunique()) == {1}
+    assert set(drawn.groupby(data["group"]).nunique().drop("")) == {1}
+    assert 0.1 < (drawn == "test")[data["label"] != ""].mean() < 0.3
+
+
+def test_a_split_that_groups_prevent_is_warned_of(frame, caplog):
+    assert set(splits(frame(list("ab") * 5, group="one camera"))) == {"train"}
+    assert "Only 0 of 10 labelled photos can be held out" in caplog.text
+
+
+def test_conflicting_copies_are_never_scored(frame, picture):
+    data = frame(list("ab") * 6)
+    data["image"] = [picture(max(1, seed)) for seed in range(12)]
+    assert set(splits(data, test_fraction=0.9)[:2]) == {"train"}
+    collection = read_collection(data=data.assign(split=["test"] * 4 + ["train"] * 8))
+    assert collection.split("test").table["row"].tolist() == [2, 3]
+
+
+def test_only_exact_leaks_leave_a_users_own_split(frame, picture, caplog):
+    data = frame(list("abab"), split=["train", "train", "test", "test"])
+    data["image"] = [picture(0), picture(1), picture(0), picture(1, (96, 64))]
+    assert read_collection(data=data).table["row"].tolist() == [0, 1, 3]
+    assert "rows 0, 2: One photo is in test and train" in caplog.text
+    assert "rows 1, 3: Near-identical photos" in caplog.text
+
+
+def test_near_identical_agrees_with_comparing_every_pair(picture):
+    rng = np.random.default_rng(0)
+    originals = np.stack([picture(seed, (12, 12)) for seed in range(300)])
+    copies = originals[:60] + rng.normal(0, 5, (60, 12, 12, 3))
+    pictures = rng.permutation(np.concatenate([originals, copies])).clip(0, 255).astype(np.uint8)
+    exact, contrast = pictures.astype(float), pictures.var(axis=(1, 2)).mean(axis=1)
+    slow = [
+        [a, b]
+        for a in range(len(exact))
+        for b, distance in enumerate((exact - exact[a]).var(axis=(1, 2, 3)))
+        if a < b and distance < TOLERANCE**2 * min(contrast[a], contrast[b])
+    ]
+    assert len(slow) == 60
+    assert near_identical(pictures).tolist() == slow
+
+
+def test_blank_pictures_are_not_alike():
+    assert not len(near_identical(np.arange(9, dtype=np.uint8).repeat(432).reshape(9, 12, 12, 3)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_connect_agrees_with_merging_sets(seed):
+    pairs = np.random.default_rng(seed).integers(0, 40, (2 * seed, 2))
+    sets = [{item} for item in range(40)]
+    for a, b in pairs:
+        merged = sets[a] | sets[b]
+        for item in merged:
+            sets[item] = merged
+    assert connect(40, pairs).tolist() == list(map(min, sets))
