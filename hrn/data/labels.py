@@ -89,6 +89,8 @@ def _distinct(rows: Iterable[Sequence[str]]) -> tuple[list[NodePath], np.ndarray
 
 def _tidy(name: str) -> str:
     """A name in one spelling of its spaces and accents. A mere dash is a blank."""
+    # A folder's name need not be valid Unicode, but a node's is saved with the model.
+    name = name.encode(errors="backslashreplace").decode()
     return " ".join(unicodedata.normalize("NFC", name).split()) if name_key(name) else ""
 
 

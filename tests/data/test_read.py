@@ -69,6 +69,12 @@ def test_names_are_kept_as_typed(table, labels):
     assert labels(table("label", *names)) == names
 
 
+def test_a_name_that_is_not_unicode_is_spelled_out(picture, labels):
+    names = pd.Series(["caf\udce9", "tea"], dtype=object)
+    frame = pd.DataFrame({"image": pd.Series([picture(0), picture(1)]), "label": names})
+    assert labels(frame) == ["caf\\udce9", "tea"]
+
+
 def test_markup_in_a_name_is_no_path(table, labels):
     names = ["<script>alert(1)</script>", "Jay", "Crow"]
     assert labels(table("label", *names)) == names
