@@ -125,10 +125,11 @@ def test_official_lists(name, sizes, kept, real_data, jpeg):
     for file in filter(Path.is_file, lists.rglob("*")):
         (copy := folder / file.relative_to(lists)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
-    stand_in = jpeg(0)
+    # Links, because tens of thousands of files with blocks of their own are slow to clear away.
+    (stand_in := Path("stand-in.jpg")).write_bytes(jpeg(0))
     for source in map(Path, benchmark.list(tree).sources):
         source.parent.mkdir(exist_ok=True, parents=True)
-        source.write_bytes(stand_in)
+        source.hardlink_to(stand_in)
 
     collection = read_collection(dataset=name)
     assert (collection.name, collection.tree) == (name, tree)
