@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
 
+from hrn.errors import printable
+
 from . import options
 from .output import out, print_json, print_table
 from .tree import print_tree
@@ -41,7 +43,6 @@ def check(
 
 
 def _print_photos(findings: "Findings") -> None:
-    from hrn.data.problems import printable
     from hrn.taxonomy import ROOT
 
     if (collection := findings.collection) is None:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+from hrn.errors import printable
+
 from . import options
 from .output import out
 
@@ -22,7 +24,6 @@ def tree(
 
     Example: hrn tree cub
     """
-    from hrn.data.problems import printable
     from hrn.data.taxonomies import read_taxonomy
 
     found = read_taxonomy(taxonomy, levels)
@@ -34,8 +35,6 @@ def tree(
 def print_tree(taxonomy: "Taxonomy", describe: Callable[[int], str], depth: int) -> None:
     """Print a line for each node in the top `depth` levels."""
     from anytree import AsciiStyle, ContStyle, RenderTree
-
-    from hrn.data.problems import printable
 
     style = AsciiStyle() if out.options.ascii_only else ContStyle()
     lines = [

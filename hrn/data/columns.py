@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import pandas as pd
 
-from hrn.data.problems import printable, some
+from hrn.data.problems import some
 from hrn.data.spreadsheet import UNNAMED
-from hrn.errors import HrnError, unknown
+from hrn.errors import HrnError, printable, unknown
 from hrn.progress import log
 from hrn.taxonomy import name_key
 

@@ -1,13 +1,12 @@
 """What is wrong with a user's data, gathered so that it is all said at once."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from hrn.errors import HrnError
+from hrn.errors import HrnError, printable
 from hrn.progress import log
 
 MOST_SHOWN = 200
@@ -15,12 +14,6 @@ MOST_SHOWN = 200
 
 _MOST_LOGGED = 3
 _MOST_NAMED = 5
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that a terminal obeys none."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def some(items: Sequence[object]) -> str:

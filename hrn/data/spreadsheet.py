@@ -12,8 +12,7 @@ from typing import TextIO
 import pandas as pd
 
 from hrn.data.limits import enforce
-from hrn.data.problems import printable
-from hrn.errors import HrnError
+from hrn.errors import HrnError, printable
 from hrn.files import replacing
 from hrn.progress import log
 from hrn.taxonomy import name_key
