@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -44,3 +45,9 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def unused_path(path: Path) -> Path:
+    """`path`, or with a number added if something is already there."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(option for option in chain([path], numbered) if not option.exists())

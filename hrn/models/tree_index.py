@@ -1,0 +1,98 @@
+"""The tree as tensors. Each operation is one sweep over the levels, so it is linear in nodes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hrn.taxonomy import ROOT, Taxonomy
+
+
+class TreeIndex(nn.Module):
+    """Sums and masks over a taxonomy, with fixed shapes and no nodes x nodes matrix.
+
+    `values` are [B, N], a column per node. `labels` are [B] int64 nodes at any level, or `ROOT`.
+    """
+
+    ancestors: Tensor
+    """[N + 1, L], as `Taxonomy.ancestors`."""
+    level: Tensor
+    """[N] each node's level."""
+    leaves: Tensor
+    """[C] the leaves' nodes."""
+    leaf_column: Tensor
+    """[N + 1] each node's position in `leaves`, or -1; the last entry stands for `ROOT`."""
+    _parent_column: Tensor
+    _first: Tensor
+    _end: Tensor
+
+    def __init__(self, tree: Taxonomy) -> None:
+        super().__init__()
+        self.sizes = tree.sizes
+        self.slices = tree.slices
+        leaf_column = np.full(len(tree) + 1, -1)
+        leaf_column[tree.leaves] = np.arange(len(tree.leaves))
+        starts = np.array([0] + [nodes.start for nodes in tree.slices])
+        first, end = _depth_first_spans(tree)
+        arrays = {
+            "ancestors": tree.ancestors,
+            "level": tree.level,
+            "leaves": tree.leaves,
+            "leaf_column": leaf_column,
+            "_parent_column": tree.parent - starts[tree.level],
+            "_first": first,
+            "_end": end,
+        }
+        for name, array in arrays.items():
+            self.register_buffer(name, torch.tensor(array), persistent=False)
+
+    def under(self, labels: Tensor) -> Tensor:
+        """[B, N] bool: each label and its descendants. Everything is under `ROOT`."""
+        position = self._first[:-1]
+        return (self._first[labels, None] <= position) & (position < self._end[labels, None])
+
+    def on_path(self, labels: Tensor) -> Tensor:
+        """[B, N] bool: each label and its ancestors."""
+        position = self._first[labels, None]
+        return (self._first[:-1] <= position) & (position < self._end[:-1])
+
+    def path_sum(self, values: Tensor) -> Tensor:
+        """[B, N] the sum over each node and its ancestors."""
+        parts = list(values.split(self.sizes, dim=1))
+        for level, parents in self._edges():
+            parts[level] = parts[level] + parts[level - 1].index_select(1, parents)
+        return torch.cat(parts, dim=1)
+
+    def subtree_sum(self, values: Tensor) -> Tensor:
+        """[B, N] the sum over each node and its descendants."""
+        return self._reduce_upwards(values, "sum")
+
+    def subtree_max(self, values: Tensor) -> Tensor:
+        """[B, N] the maximum over each node and its descendants."""
+        return self._reduce_upwards(values, "amax")
+
+    def spread(self, leaf_values: Tensor, fill: float) -> Tensor:
+        """[B, N] from [B, C], with `fill` at the inner nodes."""
+        columns = self.leaf_column[:-1]
+        return leaf_values.index_select(1, columns.clamp(min=0)).masked_fill(columns < 0, fill)
+
+    def _reduce_upwards(self, values: Tensor, how: str) -> Tensor:
+        parts = list(values.split(self.sizes, dim=1))
+        for level, parents in reversed(list(self._edges())):
+            index = parents.expand_as(parts[level])
+            parts[level - 1] = parts[level - 1].scatter_reduce(1, index, parts[level], how)
+        return torch.cat(parts, dim=1)
+
+    def _edges(self) -> Iterator[tuple[int, Tensor]]:
+        """Each level below the top, with its nodes' parents as columns of the level above."""
+        for level in range(1, len(self.sizes)):
+            yield level, self._parent_column[self.slices[level]]
+
+
+def _depth_first_spans(tree: Taxonomy) -> tuple[np.ndarray, np.ndarray]:
+    """[N + 1] twice: in depth-first order, a subtree is the range from `first` up to `end`."""
+    paths = tree.ancestors[:-1]
+    first = np.argsort(np.lexsort(paths.T[::-1]))
+    end = first + np.bincount(paths[paths != ROOT])
+    return np.append(first, -1), np.append(end, len(tree))
