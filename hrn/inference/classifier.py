@@ -1,0 +1,136 @@
+"""What `hrn.train` and `hrn.load` return."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import pandas as pd
+
+from hrn import devices, distributed
+from hrn.data.photos import Photo, Source, find_photos
+from hrn.data.spreadsheet import write_csv
+from hrn.errors import HrnError
+from hrn.inference.answers import answer_blocks, probability_blocks, require_answers_file
+from hrn.inference.decisions import DEFAULT_ACCURACY
+from hrn.models.model import Model
+from hrn.models.model_file import load_model
+from hrn.progress import log
+from hrn.runs import Run, find_model, read_json
+
+if TYPE_CHECKING:
+    from hrn.inference.explanation import Explanation
+
+Photos: TypeAlias = Source | Iterable[Source] | pd.DataFrame
+"""Files, folders, PIL images, arrays, or a table with an `image` column of those."""
+
+
+class Classifier:
+    """A trained model, with the folder that it came from."""
+
+    def __init__(self, model: Model, run: Run | None = None) -> None:
+        self.model = model
+        self.run = run
+        self.tree = model.tree
+        self.config = model.config
+
+    def __repr__(self) -> str:
+        return f"Classifier({self.config.method}, {self.config.backbone}, {self.tree})"
+
+    @property
+    def metrics(self) -> dict[str, Any] | None:
+        """The figures on the run's test split, if the run folder is at hand."""
+        return read_json(self.run.metrics) if self.run and self.run.metrics.exists() else None
+
+    def predict(
+        self, photos: Photos, accuracy: float = DEFAULT_ACCURACY, out: str | Path | None = None
+    ) -> pd.DataFrame:
+        """Answer at the deepest level at which `accuracy` of the answers should be right.
+
+        An unreadable photo gets a row with its `error`. `out` also writes the table as CSV.
+        """
+        if out is not None:
+            require_answers_file(Path(out))
+        table = pd.concat(_some(self.stream(photos, accuracy)), ignore_index=True)
+        if out is not None:
+            write_csv([table], out)
+        return table
+
+    def stream(self, photos: Photos, accuracy: float = DEFAULT_ACCURACY) -> Iterator[pd.DataFrame]:
+        """`predict`'s table in pieces, for more photos than fit in memory."""
+        with devices.explaining_memory():
+            yield from answer_blocks(self.model, _find(photos), accuracy)
+
+    def probabilities(self, photos: Photos) -> pd.DataFrame:
+        """Every node's probability: a row per photo, a column per node, named by its path."""
+        columns = [self.tree.full_name(node) for node in range(len(self.tree))]
+        blocks = probability_blocks(self.model, _find(photos))
+        return pd.concat(_some(pd.DataFrame(rows, names, columns) for names, rows, _ in blocks))
+
+    def evaluate(
+        self,
+        data: str | Path | pd.DataFrame | None = None,
+        *,
+        dataset: str | None = None,
+        levels: str | Sequence[str] | None = None,
+    ) -> dict[str, Any]:
+        """The figures of `metrics.json`, on other photos or, by default, the run's test split."""
+        from hrn.inference.assessment import assess
+        from hrn.inference.saved_split import photos_to_score
+
+        test, unknown = photos_to_score(self.tree, self.run, dataset, data, levels)
+        if unknown:
+            log.warning(
+                f"{unknown:,} photos have a label that the model does not know. They are scored "
+                "at the levels above it."
+            )
+        with devices.explaining_memory():
+            return assess(self.model, test).metrics | {"unknown": unknown}
+
+    def explain(
+        self, photo: Source, node: str | None = None, out: str | Path | None = None
+    ) -> "Explanation":
+        """Show where the model looked, for its answer at each level or for `node`'s path."""
+        from hrn.inference.explanation import explain
+
+        if out is not None and isinstance(photo, str | Path) and _same_file(photo, out):
+            raise HrnError(f"{out} is the photo itself. Choose another --out.")
+        with devices.explaining_memory():
+            explanation = explain(self.model, Photo(photo), node, self.run)
+        if out is not None:
+            explanation.save(out)
+        return explanation
+
+    def export(self, out: str | Path) -> Path:
+        """Write one ONNX file that gives node probabilities without torch."""
+        from hrn.inference.export import export
+
+        export(self.model, Path(out))
+        return Path(out)
+
+
+def load(model: str | Path | None = None, device: str | None = None) -> Classifier:
+    """Open a run folder or a model file; by default the newest finished run under `runs/`."""
+    chosen, path = devices.pick_device(device), find_model(model)
+    distributed.join(chosen)
+    run = Run(path.absolute().parent)
+    with devices.explaining_memory():
+        loaded = load_model(path).to_device(chosen)
+    return Classifier(loaded, run if run.model == path.absolute() else None)
+
+
+def _find(photos: Photos) -> Iterator[Photo]:
+    if isinstance(photos, pd.DataFrame):
+        if "image" not in photos:
+            raise HrnError("A table of photos needs a column called 'image'.")
+        photos = list(photos["image"])
+    return find_photos(photos)
+
+
+def _same_file(first: str | Path, second: str | Path) -> bool:
+    return Path(first).exists() and Path(second).exists() and Path(first).samefile(second)
+
+
+def _some(tables: Iterable[pd.DataFrame]) -> list[pd.DataFrame]:
+    if not (found := list(tables)):
+        raise HrnError("No photo was given.")
+    return found

@@ -1,0 +1,75 @@
+"""How far down its predicted path an answer may go, for the accuracy that was asked."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hrn.errors import HrnError
+from hrn.scoring.paths import Paths
+from hrn.taxonomy import ROOT
+
+DEFAULT_ACCURACY = 0.95
+
+_FEWEST_TRIALS = 50
+_RISK_FACTOR = 5
+"""An answer below the top level may be at most this many times as risky as the average asked."""
+_NO_ANSWER_COST = 8
+"""A photo left without an answer costs as much as this many that stop short of a leaf."""
+
+
+class Thresholds(NamedTuple):
+    """The least probability at which a node is given as the answer."""
+
+    top: float
+    deeper: float
+
+
+def answers(paths: Paths, thresholds: Thresholds) -> np.ndarray:
+    """[P] the deepest node on each path that is sure enough, or `ROOT`."""
+    return np.where(_sure(paths.scores, thresholds), paths.nodes, ROOT).max(axis=1)
+
+
+class Trials(NamedTuple):
+    """How the model's paths fared on leaf-labelled photos that it had not learned from."""
+
+    scores: np.ndarray
+    """[T, L] probabilities along the predicted path."""
+    right: np.ndarray
+    """[T, L] bool."""
+
+    def suffice_for(self, accuracy: float) -> bool:
+        return len(self.scores) >= max(_FEWEST_TRIALS, 1 / (1 - accuracy))
+
+    def thresholds(self, accuracy: float) -> Thresholds:
+        """The thresholds that answer most deeply while `accuracy` of the answers are right.
+
+        With too few trials to tell, every single answer must be that probable.
+        """
+        if not 0 < accuracy < 1:
+            raise HrnError(f"--accuracy is a share between 0 and 1, such as 0.95, not {accuracy}.")
+        strictest = max(accuracy, 0.5)
+        cautious = Thresholds(strictest, strictest)
+        if not self.suffice_for(accuracy):
+            return cautious
+        floor = max(0.5, 1 - _RISK_FACTOR * (1 - accuracy))
+        options = [
+            Thresholds(float(top), float(deeper))
+            for deeper in np.linspace(floor, strictest, 20)
+            for top in np.linspace(0.5, deeper, 20)
+        ]
+        worths = [self._worth(option, accuracy) for option in options]
+        return options[int(np.argmax(worths))] if max(worths) > -np.inf else cautious
+
+    def _worth(self, thresholds: Thresholds, accuracy: float) -> float:
+        depth = _sure(self.scores, thresholds).sum(axis=1)
+        answered = np.flatnonzero(depth), depth[depth > 0] - 1
+        # The observed share is noisy and the claimed one may be biased, so each counts half.
+        estimate = (self.right[answered].sum() + self.scores[answered].sum()) / 2
+        if estimate < accuracy * len(answered[0]):
+            return -np.inf
+        return float(depth.mean() - _NO_ANSWER_COST * (depth == 0).mean())
+
+
+def _sure(scores: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+    """[P, L] bool. Probabilities fall along a path, so the sure nodes are its first ones."""
+    return scores >= np.where(np.arange(scores.shape[1]) == 0, thresholds.top, thresholds.deeper)

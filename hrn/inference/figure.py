@@ -1,0 +1,82 @@
+"""Drawing photos and heat maps as titled panels. Pillow does it in a tenth of pyplot's time."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import matplotlib
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+PANEL_SIDE = 420
+
+_GAP = 14
+_HEADER = 58
+_INK, _FAINT, _ACCENT = "#1c2430", "#66717f", "#c2410c"
+
+
+class Panel(NamedTuple):
+    picture: Image.Image
+    caption: str
+    """A small line above the title, such as the level."""
+    title: str
+    probability: float | None = None
+
+
+def overlay(picture: Image.Image, heat: np.ndarray) -> Image.Image:
+    """The picture, dimmed where `heat` [H, W] is 0 and glowing where it is 1."""
+    fitted = ImageOps.contain(picture, (PANEL_SIDE, PANEL_SIDE))
+    stretched = Image.fromarray(heat).resize(fitted.size, Image.Resampling.BICUBIC)
+    strength = np.asarray(stretched).clip(0, 1)[..., None]
+    colour = 255 * matplotlib.colormaps["inferno"](0.25 + 0.72 * strength[..., 0])[..., :3]
+    opacity = 0.8 * strength**0.7
+    dimmed = 0.65 * np.asarray(Image.blend(fitted, fitted.convert("L").convert("RGB"), 0.4))
+    return Image.fromarray((dimmed * (1 - opacity) + colour * opacity).astype(np.uint8))
+
+
+def side_by_side(panels: Sequence[Panel], columns: int = 5, side: int = PANEL_SIDE) -> Image.Image:
+    """The panels in rows of `columns`, each picture within a square of `side` pixels."""
+    pictures = [ImageOps.contain(panel.picture, (side, side)) for panel in panels]
+    width = max(2 * side // 3, *(picture.width for picture in pictures))
+    step_x, step_y = width + _GAP, max(picture.height for picture in pictures) + _HEADER + _GAP
+    columns = min(columns, len(panels))
+    size = columns * step_x + _GAP, -(-len(panels) // columns) * step_y
+    sheet = Image.new("RGB", size, "white")
+    draw = ImageDraw.Draw(sheet)
+    for number, (panel, picture) in enumerate(zip(panels, pictures, strict=True)):
+        left, top = _GAP + number % columns * step_x, number // columns * step_y
+        sheet.paste(picture, (left, top + _HEADER))
+        _write(draw, (left, top + 26), panel.caption, 14, width - 60, _FAINT)
+        _write(draw, (left, top + 49), panel.title, 19, width, _INK)
+        if panel.probability is not None:
+            figure = f"{panel.probability:.2f}"
+            draw.text((left + width, top + 26), figure, _ACCENT, _font(17, "-Bold"), anchor="rs")
+    return sheet
+
+
+def stacked(rows: Sequence[Image.Image]) -> Image.Image:
+    """Figures one below another."""
+    size = max(row.width for row in rows), sum(row.height for row in rows)
+    sheet, top = Image.new("RGB", size, "white"), 0
+    for row in rows:
+        sheet.paste(row, (0, top))
+        top += row.height
+    return sheet
+
+
+def _write(
+    draw: ImageDraw.ImageDraw, at: tuple[int, int], text: str, size: int, room: int, colour: str
+) -> None:
+    """One line, made smaller and then shorter until it fits."""
+    text = " ".join(text[:200].split())
+    size = max(11, min(size, int(size * room / max(1, _font(size).getlength(text)))))
+    while len(text) > 1 and _font(size).getlength(text) > room:
+        text = text[:-2] + "…"
+    draw.text(at, text, colour, _font(size), anchor="ls")
+
+
+@cache
+def _font(size: int, weight: str = "") -> ImageFont.FreeTypeFont:
+    fonts = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
+    return ImageFont.truetype(fonts / f"DejaVuSans{weight}.ttf", size)

@@ -1,0 +1,85 @@
+"""`split.csv`: which photos a run learned from, so that none of them is ever scored."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from hrn.data.collection import Collection
+from hrn.data.read import Data, Levels, read_for_scoring
+from hrn.data.spreadsheet import read_sheet
+from hrn.errors import HrnError
+from hrn.progress import log
+from hrn.runs import Run, read_json
+from hrn.taxonomy import ROOT, Taxonomy
+
+
+def split_table(collection: Collection) -> pd.DataFrame:
+    """A label table that hrn reads like any other, with a fingerprint of each photo's content."""
+    return pd.DataFrame(
+        {
+            "image": [photo.name for photo in collection.photos],
+            "label": list(map(collection.tree.full_name, collection.nodes)),
+            "split": collection.table["split"],
+            "fingerprint": list(_fingerprints(collection)),
+        }
+    )
+
+
+def require_same_split(table: pd.DataFrame, path: Path) -> None:
+    """A run can be resumed only on the photos and labels that it started with."""
+    saved = read_sheet(path)
+    for column in ("fingerprint", "label", "split"):
+        if column in saved and list(saved[column]) != list(table[column]):
+            raise HrnError(
+                f"The photos or their labels have changed since {path.parent} started, so it "
+                "cannot be resumed. Start a new run; cached features are used again."
+            )
+
+
+def photos_to_score(
+    tree: Taxonomy, run: Run | None, dataset: str | None, data: Data | None, levels: Levels | None
+) -> tuple[Collection, int]:
+    """The photos that `evaluate` scores, and how many have a label that `tree` lacks."""
+    if run is None or not run.split.is_file():
+        if dataset is None and data is None:
+            raise HrnError("This model has no test split with it. Give --data or --dataset.")
+        return read_for_scoring(tree, dataset=dataset, data=data, levels=levels)
+    trained_on = read_json(run.config).get("dataset")
+    if data is None and dataset in (None, trained_on):
+        if trained_on is None:
+            return _own_test_split(tree, run), 0
+        return read_for_scoring(tree, dataset=trained_on)
+    test, unknown = read_for_scoring(tree, dataset=dataset, data=data, levels=levels)
+    return _without_learned(test, run.split), unknown
+
+
+def _own_test_split(tree: Taxonomy, run: Run) -> Collection:
+    saved = read_sheet(run.split).query("split == 'test'")
+    if saved.empty:
+        raise HrnError(f"{run.folder} held out no photos. Give --data or --dataset.")
+    if saved["image"].isin(["<image>", "<array>"]).any():
+        raise HrnError(f"{run.folder} was trained on pictures in memory. Pass them as data.")
+    nodes = {tree.full_name(node): node for node in range(ROOT, len(tree))}
+    table = pd.DataFrame({"image": saved["image"], "source": saved["image"]}).assign(
+        node=saved["label"].map(nodes), split="test", degraded=False
+    )
+    return Collection(tree, table.reset_index(drop=True), read_json(run.metrics)["data"])
+
+
+def _without_learned(test: Collection, path: Path) -> Collection:
+    """`test` without the photos that the run's `split.csv` lists as train or val."""
+    saved = read_sheet(path)
+    learned = set(saved.loc[saved["split"] != "test", "fingerprint"])
+    fresh = np.array([mark not in learned for mark in _fingerprints(test)])
+    if not fresh.any():
+        raise HrnError(f"The model learned from every photo in {test.name}. Score other photos.")
+    if not fresh.all():
+        log.warning(f"{(~fresh).sum():,} photos are not scored: the model learned from them.")
+    return test.select(fresh)
+
+
+def _fingerprints(collection: Collection) -> Iterator[str]:
+    # The letter keeps a spreadsheet from taking one for a number.
+    return (f"x{photo.fingerprint().hex()}" for photo in collection.photos)
