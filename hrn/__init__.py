@@ -10,9 +10,14 @@ from hrn.errors import HrnError
 
 _HOMES = {
     "Classifier": "hrn.inference.classifier",
+    "Method": "hrn.models.method",
     "Taxonomy": "hrn.taxonomy",
     "check": "hrn.data.checks",
+    "extend": "hrn.graphs.extend",
+    "fewshot": "hrn.graphs.fewshot",
     "load": "hrn.inference.classifier",
+    "method": "hrn.models.method",
+    "refine": "hrn.graphs.refine",
     "train": "hrn.training.run",
 }
 

@@ -1,0 +1,1 @@
+"""The measurements in the docs. Each module runs with `python -m`."""

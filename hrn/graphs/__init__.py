@@ -1,0 +1,1 @@
+"""Graph methods beside the heads: learned graphs, few-shot episodes and new leaves."""

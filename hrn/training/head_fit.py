@@ -1,0 +1,73 @@
+"""Fitting a head on fixed features: infer leaves, shape the neck, train the method."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from hrn.config import Config
+from hrn.data.collection import Collection
+from hrn.models.head import Head, Neck
+from hrn.models.targets import Targets
+from hrn.taxonomy import ROOT, Taxonomy
+from hrn.training.checkpoint import Checkpoint
+from hrn.training.loop import History, train_epochs
+from hrn.training.self_training import fit_gaussians, infer_leaves
+from hrn.training.sources import FeatureSource
+from hrn.training.whitening import Space, shape_neck
+
+
+class FittedHead(NamedTuple):
+    head: Head
+    targets: Targets
+    history: History
+
+
+@dataclass(frozen=True, eq=False)
+class HeadFitter:
+    """Fits heads to any part of one set of photos, and shares the work that needs no label."""
+
+    tree: Taxonomy
+    features: Tensor
+    """[P, F] on the CPU."""
+    labels: Tensor
+    """[P] int64."""
+    complete: bool
+    config: Config
+    device: torch.device
+
+    @classmethod
+    def of(cls, train: Collection, features: Tensor, config: Config, device: torch.device) -> Self:
+        labels = torch.from_numpy(train.nodes)
+        return cls(train.tree, features, labels, train.complete, config, device)
+
+    @cached_property
+    def space(self) -> Space:
+        return Space.of(self.features)
+
+    @cached_property
+    def source(self) -> FeatureSource:
+        return FeatureSource(self.features, self.device)
+
+    def targets(self, rows: Tensor) -> Targets:
+        """What the photos at `rows` teach. The others teach nothing, not even by their looks."""
+        labels = torch.full_like(self.labels, ROOT).index_copy(0, rows, self.labels[rows])
+        if not self.config.self_training:
+            return Targets.as_given(labels)
+        return infer_leaves(self.tree, self.space.points, labels, rows, self.complete)
+
+    def fit(self, rows: Tensor, checkpoint: Checkpoint | None = None) -> FittedHead:
+        targets = self.targets(rows)
+        torch.manual_seed(self.config.seed)
+        head = Head(self.tree, self.features.shape[1], self.config).to(self.device)
+        assert isinstance(head.neck, Neck)
+        shape_neck(head.neck, self.space, fit_gaussians(self.tree, self.space.points, targets))
+        with torch.no_grad():
+            head.method.prepare(lambda some: head.neck(self.source[some]), targets)
+        teaching = targets.teaching_rows(self.tree, head.method.leaves_only)
+        history = train_epochs(
+            head, self.source, teaching, targets, self.config, checkpoint=checkpoint
+        )
+        return FittedHead(head, targets, history)

@@ -1,0 +1,62 @@
+"""Training a whole network on photos: the finetune and paper recipes."""
+
+import torch
+from torch import Tensor
+
+from hrn.config import Config
+from hrn.data.collection import Collection
+from hrn.inference.embedding import embed
+from hrn.models.network import Network
+from hrn.models.targets import Targets
+from hrn.training.checkpoint import Checkpoint
+from hrn.training.head_fit import HeadFitter
+from hrn.training.loop import History, train_epochs
+from hrn.training.sources import PhotoSource
+
+_REVISIONS = 3
+"""How many times leaves are inferred again, as the features improve."""
+_FIRST_ADMITTED = 0.5
+"""The share of inferred leaves that teach at first. The network would memorise wrong ones."""
+
+
+def tune(
+    network: Network, train: Collection, rows: Tensor, checkpoint: Checkpoint | None
+) -> History:
+    """Train `network` in place, with gradients only from the photos at `rows`."""
+    config, photos, everything = network.config, train.photos, torch.arange(len(train))
+    head_config = config.for_head(network.head.method.defaults)
+
+    def fitter(untouched: bool) -> HeadFitter:
+        features = embed(network, photos, cached=untouched and not config.spatial)
+        return HeadFitter.of(train, features, head_config, network.device)
+
+    targets = Targets.as_given(torch.from_numpy(train.nodes))
+    if not config.spatial:
+        # A random head would send large, meaningless gradients through the pretrained features.
+        fitted = fitter(untouched=True).fit(everything)
+        fitted.head.method.config = config
+        network.head, targets = fitted.head, fitted.targets
+    coarse = not train.tree.at_leaf(train.nodes).all()
+    revising = config.self_training and coarse
+    teaching = targets.teaching_rows(train.tree, network.head.method.leaves_only and not revising)
+    teaching = teaching[torch.isin(teaching, rows)]
+    schedule = _admitted_shares(config, len(teaching)) if revising else {}
+
+    def revise(epoch: int, current: Targets) -> Targets:
+        if epoch not in schedule:
+            return current
+        inferred = fitter(untouched=False).targets(everything) if epoch else current
+        return inferred.most_confident(schedule[epoch])
+
+    torch.backends.cudnn.benchmark = True
+    source = PhotoSource(photos, network.backbone.view, config.spatial, network.device)
+    return train_epochs(
+        network, source, teaching, targets, config, revise=revise, checkpoint=checkpoint
+    )
+
+
+def _admitted_shares(config: Config, photos: int) -> dict[int, float]:
+    """The epochs before which targets change, and the share of inferred leaves admitted then."""
+    epochs = config.epochs_for(photos)
+    shares = torch.linspace(_FIRST_ADMITTED, 1, _REVISIONS + 1).tolist()
+    return {epochs * turn // (_REVISIONS + 1): share for turn, share in enumerate(shares)}

@@ -1,0 +1,77 @@
+"""A Gaussian per leaf with one shared covariance. It shapes the neck and drives self-training."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hrn.models.head import NECK_WIDTH, Neck
+
+SHRINKAGE = 0.1
+"""How far the shared covariance is pulled towards a sphere."""
+_SPHERE_PHOTOS = 30
+"""It is pulled further, as if by this many photos, which matters where labels are very few."""
+_MOST_FOR_AXES = 20_000
+_ROWS_AT_ONCE = 16_384
+
+
+class Space(NamedTuple):
+    """Features centred, scaled to unit length and reduced to their main axes. No label is used."""
+
+    centre: Tensor
+    """[F]"""
+    axes: Tensor
+    """[F, D]"""
+    points: Tensor
+    """[P, D] the photos."""
+
+    @classmethod
+    def of(cls, features: Tensor) -> Self:
+        """From `features` [P, F] on the CPU, which may be memory-mapped."""
+        sample = features[:: len(features) // _MOST_FOR_AXES + 1].float()
+        centre = sample.mean(dim=0)
+        unit = F.normalize(sample - centre, dim=1)
+        axes = torch.linalg.eigh((unit.T @ unit).double())[1][:, -NECK_WIDTH:].float()
+        points = torch.empty(len(features), axes.shape[1])
+        for rows, place in zip(*(t.split(_ROWS_AT_ONCE) for t in (features, points)), strict=True):
+            torch.mm(F.normalize(rows.float() - centre, dim=1), axes, out=place)
+        return cls(centre, axes, points)
+
+
+class Gaussians(NamedTuple):
+    """Each leaf's mean, and the map that makes the spread around those means a unit sphere."""
+
+    means: Tensor
+    """[C, D], 0 for a leaf without photos."""
+    counts: Tensor
+    """[C] the weight of each leaf's photos."""
+    whitener: Tensor
+    """[D, D]"""
+
+    @classmethod
+    def fit(cls, points: Tensor, columns: Tensor, weights: Tensor, leaves: int) -> Self:
+        """Photo p belongs to leaf `columns[p, k]` with `weights[p, k]`, which may be 0."""
+        width = points.shape[1]
+        sums, scatter = torch.zeros(leaves, width), torch.zeros(width, width)
+        counts = torch.zeros(leaves).index_add_(0, columns.flatten(), weights.flatten())
+        for rows in torch.nonzero(weights.sum(dim=1))[:, 0].split(_ROWS_AT_ONCE):
+            some, shares = points[rows], weights[rows]
+            scatter.addmm_((some * shares.sum(dim=1, keepdim=True)).T, some)
+            for leaf, share in zip(columns[rows].T, shares.T, strict=True):
+                sums.index_add_(0, leaf, some * share[:, None])
+        means = sums / counts[:, None].clamp(min=1e-6)
+        scatter -= sums.T @ means
+        freedom = (counts - 1).clamp(min=0).sum()
+        # Points have unit length, and about half of that is usually spread within a leaf.
+        variance = (scatter.trace().clamp(min=0) + 0.5) / (freedom + 1) / width
+        trust = (1 - SHRINKAGE) / (freedom + _SPHERE_PHOTOS)
+        covariance = trust * scatter + (1 - trust * freedom) * variance * torch.eye(width)
+        root = torch.linalg.cholesky(covariance)
+        whitener = torch.linalg.solve_triangular(root, torch.eye(width), upper=False).T
+        return cls(means, counts, whitener)
+
+
+def shape_neck(neck: Neck, space: Space, gaussians: Gaussians) -> None:
+    neck.centre.copy_(space.centre)
+    neck.projection.copy_(space.axes @ gaussians.whitener)

@@ -1,0 +1,115 @@
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder, data folder and cache."""
+    monkeypatch.setenv("HRN_CACHE_DIR", str(tmp_path / "hrn-cache"))
+    monkeypatch.setenv("HRN_DATA_DIR", str(tmp_path / "hrn-data"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "HRN_TEST_DATA" not in os.environ:
+        pytest.skip("HRN_TEST_DATA names no folder of real photos")
+    return Path(os.environ["HRN_TEST_DATA"])
+
+
+@pytest.fixture
+def hrn_cli(monkeypatch, capsys):
+    """Run the command line in this process."""
+    from hrn_cli.main import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["hrn", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        stdout, stderr = capsys.readouterr()
+        return SimpleNamespace(exit_code=stop.value.code or 0, stdout=stdout, stderr=stderr)
+
+    return run
+
+
+def _offline_backbone(architecture, folder):
+    import timm
+    import torch
+
+    torch.manual_seed(0)
+    model = timm.create_model(architecture)
+    timm.models.save_for_hf(model, folder, safe_serialization=True)
+    return f"local-dir:{folder}"
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    """A `--backbone` with random weights, which needs no download."""
+    return _offline_backbone("test_vit", tmp_path_factory.mktemp("vit"))
+
+
+@pytest.fixture(scope="session")
+def tiny_resnet(tmp_path_factory):
+    return _offline_backbone("test_resnet", tmp_path_factory.mktemp("resnet"))
+
+
+@pytest.fixture(scope="session")
+def creatures(tmp_path_factory):
+    """A label table of 3 orders, 6 families and 12 species: 96 training and 48 test pictures."""
+    from hrn.data.synthetic import draw_creatures
+
+    return draw_creatures(tmp_path_factory.mktemp("creatures"), per_species=12, size=64)
+
+
+@pytest.fixture(scope="session")
+def quick(creatures, tiny_resnet):
+    """Settings with which `hrn.train` takes about a second."""
+    backbone = {"backbone": tiny_resnet, "image_size": 64}
+    return {"data": creatures, "recipe": "frozen", "device": "cpu", **backbone}
+
+
+@pytest.fixture(scope="session")
+def trained(quick, tmp_path_factory):
+    """A finished run's classifier. Tests must leave its folder as it is."""
+    import hrn
+
+    folder = tmp_path_factory.mktemp("trained")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HRN_CACHE_DIR", str(folder / "cache"))
+        return hrn.train(**quick, relabel=0.25, out=folder / "run")
+
+
+@pytest.fixture(scope="session")
+def random_tree():
+    """Makes a seeded tree of one to five levels, whose branches end at different depths."""
+    from hrn.taxonomy import Taxonomy
+
+    def make(seed):
+        rng = np.random.default_rng(seed)
+        depth = rng.integers(1, 6)
+        paths = [rng.choice(list("abc"), rng.integers(1, depth + 1)).tolist() for _ in range(12)]
+        return Taxonomy([f"level{level}" for level in range(depth)], [["a"], ["b"], *paths])
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def blobs():
+    """Makes features of a tree's leaves: (features [P, 32], leaves [P]); siblings lie close."""
+    import torch
+
+    def make(tree, per_leaf, seed=0, spread=0.5):
+        steps = np.random.default_rng(0).normal(size=(len(tree) + 1, 32))
+        steps[-1] = 0
+        leaves = np.repeat(tree.leaves, per_leaf)
+        noise = np.random.default_rng(seed + 1).normal(0, spread, (len(leaves), 32))
+        features = steps[tree.ancestors[leaves]].sum(axis=1) + noise
+        return torch.tensor(features, dtype=torch.float32), torch.tensor(leaves)
+
+    return make
