@@ -1,11 +1,28 @@
 """The entry point. Commands import the library only when they run, so `--help` is instant."""
 
 import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
 
 import typer
 
-from hrn.errors import HrnError
+from hrn.errors import HrnError, printable
 
+from . import (
+    check,
+    compare,
+    demo,
+    explain,
+    export,
+    extend,
+    fewshot,
+    predict,
+    refine,
+    sweep,
+    train,
+    tree,
+)
 from .output import err, showing_progress
 
 app = typer.Typer(
@@ -15,15 +32,46 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-COMMANDS = []
-for command in COMMANDS:
-    app.command()(command)
+COMMANDS: list[Callable[..., None]] = [
+    demo.demo,
+    train.train,
+    train.evaluate,
+    predict.predict,
+    explain.explain,
+    check.check,
+    tree.tree,
+    export.export,
+    refine.refine,
+    extend.extend,
+    fewshot.fewshot,
+    sweep.sweep,
+    compare.compare,
+]
+
+
+def _reporting(command: Callable[..., None]) -> Callable[..., None]:
+    """Show a command's progress, and end a user's mistake with one message."""
+
+    @wraps(command)
+    def run(**flags: Any) -> None:
+        try:
+            with showing_progress():
+                command(**flags)
+        except BrokenPipeError:
+            raise  # typer ends quietly when the reader has seen enough
+        except (HrnError, OSError, KeyboardInterrupt) as error:
+            stopped = isinstance(error, KeyboardInterrupt)
+            lines = ["Stopped."] if stopped else f"Error: {error}".split("\n")
+            for line in lines + getattr(error, "__notes__", []):
+                err.print(printable(line), style="red")
+            sys.exit(130 if stopped else 1)
+
+    return run
+
+
+for _command in COMMANDS:
+    app.command()(_reporting(_command))
 
 
 def main() -> None:
-    try:
-        with showing_progress():
-            app()
-    except (HrnError, OSError) as error:
-        err.print(f"Error: {error}", style="red")
-        sys.exit(1)
+    app()

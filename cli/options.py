@@ -10,6 +10,10 @@ def _data(text: str, *names: str, **settings: Any) -> Any:
     return Option(*names, help=text, rich_help_panel="Photos", show_default=False, **settings)
 
 
+def _graph(text: str, **settings: Any) -> Any:
+    return Option(help=text, rich_help_panel="CNN2Graph", show_default=False, **settings)
+
+
 def given(**flags: Any) -> dict[str, Any]:
     """The flags that the user typed. The library fills in the others."""
     return {name: value for name, value in flags.items() if value is not None}
@@ -28,6 +32,25 @@ TestFraction = Annotated[
 Relabel = Annotated[
     float | None, _data("The share of leaf labels to replace by their parent.", metavar="R")
 ]
+Degrade = Annotated[bool | None, _data("Relabelled photos also lose resolution.", "--degrade")]
+
+Recipe = Annotated[
+    str | None, Option(help="auto (default), frozen, finetune or paper.", metavar="NAME")
+]
+SelfTraining = Annotated[
+    bool | None,
+    Option(help="Infer the leaves of coarse-labelled photos (default: on, but not for flat)."),
+]
+CoarsePolicy = Annotated[
+    str | None,
+    Option(help="How baselines treat the nodes under a coarse label.", metavar="masked|negative"),
+]
+LearningRate = Annotated[float | None, Option(help="The head's learning rate.", metavar="RATE")]
+BackboneRate = Annotated[float | None, Option(help="The backbone's learning rate.", metavar="RATE")]
+Aggregator = Annotated[str | None, _graph("How messages are joined.", metavar="concat|max")]
+Anchors = Annotated[int | None, _graph("Training photos attended to, per leaf.", metavar="N")]
+Proxies = Annotated[int | None, _graph("Learned vectors attended to, per leaf.", metavar="N")]
+SelfLoop = Annotated[bool | None, _graph("Let the photo's own features reach the classifier.")]
 
 Model = Annotated[
     Path | None,

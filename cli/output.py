@@ -19,6 +19,7 @@ from rich.progress import (
 from rich.table import Table
 
 from hrn import progress
+from hrn.errors import printable
 
 # Users' names are text, never rich markup.
 out = Console(markup=False, highlight=False, emoji=False)
@@ -33,9 +34,11 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int
     """Print a table whose first `left` columns hold text and the others figures."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for position, column in enumerate(columns):
-        table.add_column(column, justify="left" if position < left else "right", overflow="fold")
+        table.add_column(
+            printable(column), justify="left" if position < left else "right", overflow="fold"
+        )
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     # A pipe has no width, so a row stays on one line there.
     console = out if out.is_terminal else Console(markup=False, emoji=False, width=10_000)
     console.print(table)
@@ -47,10 +50,11 @@ def percent(value: float | None) -> str:
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        text = "\n".join(map(printable, record.getMessage().split("\n")))
         if record.levelno >= logging.WARNING:
-            err.print(f"Warning: {record.getMessage()}", style="yellow")
+            err.print(f"Warning: {text}", style="yellow")
         else:
-            err.print(record.getMessage())
+            err.print(text)
 
 
 @contextmanager

@@ -1,0 +1,5 @@
+"""`hrn compare`."""
+
+
+def compare() -> None:
+    raise NotImplementedError

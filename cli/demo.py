@@ -1,0 +1,46 @@
+"""`hrn demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from . import options
+from .explain import print_explanation
+from .output import err
+from .output import out as console
+from .train import print_metrics
+
+
+def demo(
+    out: Annotated[
+        Path | None, Option(help="Its folder (default: a new one in runs/).", metavar="FOLDER")
+    ] = None,
+    backbone: options.Backbone = None,
+    device: options.Device = None,
+) -> None:
+    """Draw synthetic creatures, learn them with half the labels coarse, and explain one.
+
+    Example: hrn demo
+    """
+    from hrn.config import SMALL_VIT
+    from hrn.data.synthetic import draw_creatures
+    from hrn.runs import Run
+    from hrn.training.run import train
+
+    folder = Run.create(out, "demo").folder
+    err.print("Drawing twelve species of synthetic creatures. These are not real photos.")
+    classifier = train(
+        draw_creatures(folder),
+        relabel=0.5,
+        recipe="frozen",
+        backbone=backbone or SMALL_VIT,
+        image_size=224,
+        device=device,
+        out=folder / "run",
+    )
+    console.out("Synthetic creatures, with half of the training labels only a family:\n")
+    print_metrics(classifier.metrics or {})
+    held_out = folder / "photos" / "0002.jpg"
+    console.out(f"\nThe held-out picture {held_out}:\n")
+    print_explanation(classifier, held_out, None, folder / "explained.png")

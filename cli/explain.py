@@ -1,0 +1,44 @@
+"""`hrn explain`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from hrn.files import unused_path
+
+from . import options
+from .output import err, print_table
+
+if TYPE_CHECKING:
+    from hrn.inference.classifier import Classifier
+
+
+def explain(
+    photo: Annotated[Path, Argument(help="The photo.", metavar="PHOTO")],
+    model: options.Model = None,
+    node: Annotated[
+        str | None, Option(help="Map this node and its ancestors instead.", metavar="NAME")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="The picture (default: PHOTO-explained.png, here).", metavar="FILE.png"),
+    ] = None,
+    device: options.Device = None,
+) -> None:
+    """Show a photo's probability at each level, and draw where the model looked.
+
+    Example: hrn explain crow.jpg --node "Fish Crow"
+    """
+    from hrn.inference.classifier import load
+
+    out = out or unused_path(Path(f"{photo.stem}-explained.png"))
+    print_explanation(load(model, device), photo, node, out)
+
+
+def print_explanation(classifier: "Classifier", photo: Path, node: str | None, out: Path) -> None:
+    rows = classifier.explain(photo, node, out).table[["level", "node", "probability"]].to_numpy()
+    print_table(
+        ["level", "node", "probability"], ([level, name, f"{p:.3f}"] for level, name, p in rows), 2
+    )
+    err.print(f"Saved the heat maps as {out}.")

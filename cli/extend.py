@@ -1,0 +1,5 @@
+"""`hrn extend`."""
+
+
+def extend() -> None:
+    raise NotImplementedError

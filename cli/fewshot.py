@@ -1,0 +1,5 @@
+"""`hrn fewshot`."""
+
+
+def fewshot() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`hrn refine`."""
+
+
+def refine() -> None:
+    raise NotImplementedError

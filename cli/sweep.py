@@ -1,0 +1,5 @@
+"""`hrn sweep`."""
+
+
+def sweep() -> None:
+    raise NotImplementedError
