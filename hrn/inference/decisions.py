@@ -11,9 +11,12 @@ from hrn.taxonomy import ROOT
 DEFAULT_ACCURACY = 0.95
 
 _FEWEST_TRIALS = 50
-_RISK_FACTOR = 5
-"""An answer below the top level may be at most this many times as risky as the average asked."""
-_NO_ANSWER_COST = 8
+_FLOOR = {0.9: 0.5, 0.95: 0.8, 1.0: 1.0}
+"""By accuracy asked, the least probability of an answer below the top level. Without it, the
+many easy photos would pay for wild guesses on hard and unknown ones."""
+_HANDICAP = 0.005
+"""Trials come from heads that learned from fewer photos, and are about this much less right."""
+_NO_ANSWER_COST = 25
 """A photo left without an answer costs as much as this many that stop short of a leaf."""
 
 
@@ -51,7 +54,7 @@ class Trials(NamedTuple):
         cautious = Thresholds(strictest, strictest)
         if not self.suffice_for(accuracy):
             return cautious
-        floor = max(0.5, 1 - _RISK_FACTOR * (1 - accuracy))
+        floor = np.interp(accuracy, list(_FLOOR), list(_FLOOR.values()))
         options = [
             Thresholds(float(top), float(deeper))
             for deeper in np.linspace(floor, strictest, 20)
@@ -65,7 +68,7 @@ class Trials(NamedTuple):
         answered = np.flatnonzero(depth), depth[depth > 0] - 1
         # The observed share is noisy and the claimed one may be biased, so each counts half.
         estimate = (self.right[answered].sum() + self.scores[answered].sum()) / 2
-        if estimate < accuracy * len(answered[0]):
+        if estimate < (accuracy - _HANDICAP) * len(answered[0]):
             return -np.inf
         return float(depth.mean() - _NO_ANSWER_COST * (depth == 0).mean())
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hrn.config import Config
 from hrn.models.backbone import Backbone
+from hrn.models.prototypes import FeaturesOf
 from hrn.models.targets import Targets
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import Taxonomy
@@ -68,7 +69,7 @@ class Method(nn.Module):
             nn.init.zeros_(layer.bias)
         return layer
 
-    def prepare(self, features_of: Callable[[Tensor], Tensor], targets: Targets) -> None:
+    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
         """Look at the training photos once, before the first step on fixed features.
 
         `features_of` takes positions in `targets`, where a held-out photo's label is `ROOT`.

@@ -1,5 +1,6 @@
 """Fitting the calibration on photos that a head has not learned from."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +17,9 @@ from hrn.scoring.paths import Paths, best_paths
 from hrn.taxonomy import ROOT, Taxonomy
 
 NOVELTY = 0.02
-"""The share of photos that are taken, beforehand, to show an unknown node at each level."""
+"""The share of photos that are taken, beforehand, to show an unknown leaf."""
+_RARER_PER_LEVEL = 5
+"""An unknown family is this much rarer than an unknown species, and so on up."""
 _FEWEST_FOR_GATES = 20
 
 
@@ -69,19 +72,20 @@ def _fit_gates(calibration: Calibration, index: TreeIndex, cosines: Tensor, labe
         others = cosines.masked_fill(own[:, hidden, None] == leaf_paths[:, hidden], -1)
         novel = others.amax(dim=1)[own[:, hidden] != ROOT]
         if len(novel) >= _FEWEST_FOR_GATES:
-            calibration.gates[level] = _logistic(familiar, novel)
+            prior = NOVELTY / _RARER_PER_LEVEL ** min(2, len(index.sizes) - 1 - level)
+            calibration.gates[level] = _logistic(familiar, novel, prior)
 
 
-def _logistic(familiar: Tensor, novel: Tensor) -> Tensor:
-    """The slope and offset that tell two samples apart, for a prior of `NOVELTY`."""
+def _logistic(familiar: Tensor, novel: Tensor, prior: float) -> Tensor:
+    """The slope and offset that tell two samples apart, where `prior` of all are novel."""
     line = torch.zeros(2)
 
     def loss() -> Tensor:
         errors = F.softplus(-line[0] * familiar - line[1]), F.softplus(line[0] * novel + line[1])
-        balanced = (1 - NOVELTY) * errors[0].mean() + NOVELTY * errors[1].mean()
-        return balanced * len(familiar) + (line[0] / 50).square() / 2
+        return (errors[0].mean() + errors[1].mean()) * len(novel) + (line[0] / 30).square() / 2
 
     _minimise(loss, line)
+    line[1] += math.log((1 - prior) / prior)
     return line
 
 

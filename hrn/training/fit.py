@@ -18,10 +18,10 @@ from hrn.models.targets import Targets
 from hrn.taxonomy import ROOT
 from hrn.training.calibration import Rehearsal, calibrate, rehearse
 from hrn.training.checkpoint import Checkpoint
-from hrn.training.folds import ENOUGH_TRIALS, held_out_folds
+from hrn.training.folds import ENOUGH_TRIALS, held_out_folds, representative
 from hrn.training.head_fit import HeadFitter
 from hrn.training.loop import History
-from hrn.training.memory import exemplar_rows, leaf_prototypes
+from hrn.training.memory import exemplar_rows
 from hrn.training.tuning import tune
 
 
@@ -57,10 +57,10 @@ def fit_model(
         network.head, targets, history = fitter.fit(everything, checkpoint)
     elif not config.spatial:
         network.head, targets, _ = fitter.fit(everything)
-    prototypes = leaf_prototypes(network.head, fitter.source, targets.likeliest)
+    prototypes = fitter.prototypes(network.head, targets)
 
     tracked = progress.track(folds, "Calibrating", len(folds))
-    rehearsals = [_rehearse_fold(fitter, fold) for fold in tracked]
+    rehearsals = [_rehearse_fold(fitter, representative(tree, fold, targets)) for fold in tracked]
     if len(val):
         seen = embed(network, val.photos, cached=not config.tunes_backbone).to(device).float()
         rehearsals.append(rehearse(network.head, prototypes, seen, torch.from_numpy(val.nodes)))
@@ -75,15 +75,15 @@ def _folds(train: Collection, config: Config) -> list[Tensor]:
     if config.spatial:
         return []
     if not config.tunes_backbone:
-        return list(map(torch.from_numpy, held_out_folds(train, 5, 15, config.seed)))
+        return held_out_folds(train, 5, 15, config.seed)
     parts = max(3, round(10 * train.tree.at_leaf(train.nodes).mean()))
-    return list(map(torch.from_numpy, held_out_folds(train, parts, 40, config.seed)[:1]))
+    return held_out_folds(train, parts, 40, config.seed)[:1]
 
 
 def _rehearse_fold(fitter: HeadFitter, fold: Tensor) -> Rehearsal:
     with progress.listening(None):
         head, targets, _ = fitter.fit(_without(torch.arange(len(fitter.labels)), fold))
-    prototypes = leaf_prototypes(head, fitter.source, targets.likeliest)
+    prototypes = fitter.prototypes(head, targets)
     return rehearse(head, prototypes, fitter.source[fold], fitter.labels[fold])
 
 

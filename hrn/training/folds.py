@@ -2,15 +2,18 @@
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from hrn.data.collection import Collection
-from hrn.taxonomy import ROOT
+from hrn.models.targets import Targets
+from hrn.taxonomy import ROOT, Taxonomy
 
 ENOUGH_TRIALS = 700
 """More held-out leaf labels than this are not worth fitting another head."""
 
 
-def held_out_folds(train: Collection, parts: int, coarse_parts: int, seed: int) -> list[np.ndarray]:
+def held_out_folds(train: Collection, parts: int, coarse_parts: int, seed: int) -> list[Tensor]:
     """Up to `parts` disjoint sets of positions, only as many as give enough trials.
 
     Each holds one in `parts` of every leaf's photos, and one in `coarse_parts` of a coarse
@@ -29,6 +32,19 @@ def held_out_folds(train: Collection, parts: int, coarse_parts: int, seed: int) 
     folds, trials = [], 0
     for fold, held in photos.groupby("fold"):
         if fold < parts and trials < ENOUGH_TRIALS:
-            folds.append(held.index.to_numpy(copy=True))
+            folds.append(torch.tensor(held.index.to_numpy()))
             trials += tree.at_leaf(held["node"].to_numpy()).sum()
     return folds
+
+
+def representative(tree: Taxonomy, fold: Tensor, targets: Targets) -> Tensor:
+    """`fold` with fewer photos of the leaves that are labelled far more often than the others.
+
+    Those are the easy ones, such as a family's only species, and would make a model overconfident.
+    """
+    given, at_leaf = targets.given.numpy(), tree.at_leaf(targets.given.numpy())
+    photos = np.bincount(targets.likeliest.numpy() + 1, minlength=len(tree) + 1)[1:]
+    rate = np.bincount(given[at_leaf], minlength=len(tree)) / photos.clip(min=1)
+    usual = np.median(rate[rate > 0])
+    luck = np.random.default_rng(0).random(len(given))
+    return fold[torch.from_numpy(~at_leaf | (luck * rate[given] <= 1.5 * usual))[fold]]

@@ -10,6 +10,7 @@ from torch import Tensor
 from hrn.config import Config
 from hrn.data.collection import Collection
 from hrn.models.head import Head, Neck
+from hrn.models.prototypes import leaf_prototypes
 from hrn.models.targets import Targets
 from hrn.taxonomy import ROOT, Taxonomy
 from hrn.training.checkpoint import Checkpoint
@@ -57,6 +58,12 @@ class HeadFitter:
         if not self.config.self_training:
             return Targets.as_given(labels)
         return infer_leaves(self.tree, self.space.points, labels, rows, self.complete)
+
+    @torch.no_grad()
+    def prototypes(self, head: Head, targets: Targets) -> Tensor:
+        """[C, D] each leaf's mean direction after `head`'s neck."""
+        index, labels = head.method.index, targets.likeliest
+        return leaf_prototypes(index, lambda rows: head.neck(self.source[rows]), labels)
 
     def fit(self, rows: Tensor, checkpoint: Checkpoint | None = None) -> FittedHead:
         targets = self.targets(rows)

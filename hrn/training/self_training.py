@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hrn.data.problems import positions_by_value
 from hrn.models.targets import CANDIDATES, Targets
-from hrn.taxonomy import Taxonomy
-from hrn.training.unlisted import chance_listed
+from hrn.taxonomy import ROOT, Taxonomy
+from hrn.training.unlisted import Surroundings, chance_listed
 from hrn.training.whitening import Gaussians
 
 ROUNDS = 6
 SHARPNESS = 30.0
 """Cosines to the leaves' means are multiplied by this before the softmax."""
 BALANCE = 0.8
-"""How firmly the leaves' shares of the inferred photos are pulled towards their share of labels."""
-NEIGHBOURS = 4
-SMOOTH = 0.2
+"""How firmly a leaf's share of the inferred photos is pulled towards its share of the labels."""
+
 _MOST_IN_POOL = 2048
 
 
@@ -36,9 +36,8 @@ class _Pool(NamedTuple):
 
 def fit_gaussians(tree: Taxonomy, points: Tensor, targets: Targets) -> Gaussians:
     """The leaves' Gaussians, from given leaf labels and inferred ones."""
-    at_leaf = torch.from_numpy(tree.at_leaf(targets.given.numpy()))
     weights = targets.weights.clone()
-    weights[at_leaf, 0] = 1
+    weights[torch.from_numpy(tree.at_leaf(targets.given.numpy())), 0] = 1
     return Gaussians.fit(points, _columns(tree, targets.leaves), weights, len(tree.leaves))
 
 
@@ -47,40 +46,42 @@ def infer_leaves(
 ) -> Targets:
     """Targets for the photos at `rows`, by expectation-maximisation on `points` [P, D].
 
-    `labels` [P] are `ROOT` outside `rows`. Unless the tree is `complete`, a photo that seems to
-    show an unlisted leaf keeps its coarse label.
+    `labels` [P] are `ROOT` outside `rows`. Unless the tree is `complete` and every leaf has a
+    label, a photo that looks like none of the labelled leaves keeps its coarse label.
     """
-    targets = Targets.as_given(labels)
-    label_columns = _columns(tree, labels)
-    gaussians = fit_gaussians(tree, points, targets)
-    label_counts = gaussians.counts
+    targets, leaves = Targets.as_given(labels), torch.from_numpy(tree.leaves)
     pools = list(_pools(tree, labels.numpy(), rows.numpy()))
-    all_listed = complete and bool(label_counts.all())
     listed = [torch.ones(len(pool.rows)) for pool in pools]
-    for _ in range(ROUNDS if pools else 0):
-        means = F.normalize(gaussians.means @ gaussians.whitener, dim=1)
-        nearest = []
-        for pool in pools:
-            unit = F.normalize(points[torch.cat([pool.rows, pool.known])] @ gaussians.whitener)
-            likeness = (unit[: len(pool.rows)] @ unit.T).fill_diagonal_(-2)
-            nearest.append((unit[: len(pool.rows)] @ means[pool.columns].T, likeness))
-        if not all_listed:
-            listed = chance_listed([likeness for _, likeness in nearest])
-        for pool, (cosines, likeness), chance in zip(pools, nearest, listed, strict=True):
-            shares = _balanced(SHARPNESS * cosines, label_counts[pool.columns], chance)
-            known = (label_columns[pool.known, None] == pool.columns).float()
-            near = likeness.topk(min(NEIGHBOURS, likeness.shape[1] - 1), dim=1).indices
-            shares = shares.lerp(torch.cat([shares, known])[near].mean(dim=1), SMOOTH)
-            weights, best = shares.topk(min(CANDIDATES, len(pool.columns)), dim=1)
-            leaves = torch.from_numpy(tree.leaves)[pool.columns[best]]
-            targets.leaves[pool.rows, : best.shape[1]] = leaves
-            targets.weights[pool.rows, : best.shape[1]] = weights * chance[:, None]
+    for round_number in range(ROUNDS if pools else 0):
         gaussians = fit_gaussians(tree, points, targets)
+        if round_number == 0:
+            label_counts = gaussians.counts
+        if not (complete and label_counts.all()):
+            listed = chance_listed([_surroundings(pool, points, gaussians) for pool in pools])
+        means = _directions(gaussians.means, gaussians)
+        for pool, chance in zip(pools, listed, strict=True):
+            cosines = _directions(points[pool.rows], gaussians) @ means[pool.columns].T
+            shares = _balanced(SHARPNESS * cosines, label_counts[pool.columns], chance)
+            weights, best = shares.topk(min(CANDIDATES, len(pool.columns)), dim=1)
+            targets.leaves[pool.rows, : best.shape[1]] = leaves[pool.columns[best]]
+            targets.weights[pool.rows, : best.shape[1]] = weights * chance[:, None]
     return targets
 
 
+def _directions(points: Tensor, gaussians: Gaussians) -> Tensor:
+    return F.normalize(points @ gaussians.whitener, dim=1)
+
+
+def _surroundings(pool: _Pool, points: Tensor, gaussians: Gaussians) -> Surroundings:
+    coarse, known = (_directions(points[rows], gaussians) for rows in (pool.rows, pool.known))
+    return Surroundings.of(coarse, known)
+
+
 def _balanced(logits: Tensor, label_counts: Tensor, weights: Tensor) -> Tensor:
-    """[n, c] a softmax in which no leaf takes far more photos than its labels suggest."""
+    """[n, c] a softmax in which no leaf takes far more of the photos than its labels suggest.
+
+    Otherwise a leaf whose few labels lie near the middle of its family swallows its siblings.
+    """
     shares = logits.softmax(dim=1)
     expected = label_counts / label_counts.sum() * weights.sum()
     bias = torch.zeros(logits.shape[1])
@@ -94,17 +95,17 @@ def _pools(tree: Taxonomy, labels: np.ndarray, rows: np.ndarray) -> Iterator[_Po
     """Each coarse label's photos, dealt into pools small enough to compare all with all."""
     rows = np.random.default_rng(0).permutation(rows)
     at_leaf = tree.at_leaf(labels[rows])
-    coarse, labelled = rows[~at_leaf], rows[at_leaf]
-    for label in np.unique(labels[coarse]):
-        known = labelled[tree.contains(label, labels[labelled])]
-        if not len(known):
+    known_under = {ROOT: np.flatnonzero(at_leaf)}
+    for ancestors in tree.ancestors[labels[rows]].T[:-1]:
+        known_under |= positions_by_value(ancestors, at_leaf & (ancestors != ROOT))
+    for label, positions in positions_by_value(labels[rows], ~at_leaf).items():
+        if label not in known_under:
             continue
-        own = coarse[labels[coarse] == label]
-        columns = _columns(tree, torch.from_numpy(np.unique(labels[known])))
-        parts = min(len(own), -(-(len(own) + len(known)) // _MOST_IN_POOL))
-        for part in range(parts):
-            some = known[part % len(known) :: parts][:_MOST_IN_POOL]
-            yield _Pool(torch.from_numpy(own[part::parts]), columns, torch.from_numpy(some))
+        own, known = (torch.from_numpy(rows[some]) for some in (positions, known_under[label]))
+        columns = _columns(tree, torch.from_numpy(labels)[known].unique())
+        parts = -(-(len(own) + len(known)) // _MOST_IN_POOL)
+        for part in range(min(parts, len(own))):
+            yield _Pool(own[part::parts], columns, known[part % len(known) :: parts])
 
 
 def _columns(tree: Taxonomy, nodes: Tensor) -> Tensor:

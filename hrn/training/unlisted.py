@@ -2,42 +2,50 @@
 
 Nobody gave such a photo's look-alikes a leaf label. So count each photo's *gap*: the coarse
 photos that are more like it than any leaf-labelled one. For a listed leaf the gap is geometric,
-as each next neighbour is labelled at the usual rate. For an unlisted leaf it is about as large
-as that leaf has photos. A mixture of the two is fitted to all gaps, so a collection with nothing
-unlisted is left alone.
+as each next neighbour is labelled at the usual rate; for an unlisted leaf it is much longer. A
+mixture of the two is fitted to all the gaps, so a collection with nothing unlisted is left alone.
 """
+
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-STRETCH = 6.0
-NEIGHBOURS = 8
-PRIOR = 0.1
+STRETCH = 3.0
+"""How many times longer than usual an unlisted photo's gap is expected to be."""
+
+_NEIGHBOURS = 8
+_FIRST_PRIOR = 0.1
 _ROUNDS = 10
 
 
-def chance_listed(likenesses: list[Tensor]) -> list[Tensor]:
-    """For each pool, [n] the chance that a photo shows a listed leaf.
+class Surroundings(NamedTuple):
+    """What lies around each of n photos that share a coarse label."""
 
-    A pool's likeness is [n, n + m]: its n coarse photos against themselves, the diagonal lowest,
-    and then against m leaf-labelled photos.
-    """
-    gaps, neighbours = [], []
-    for likeness in likenesses:
-        count = len(likeness)
-        coarse, nearest_known = likeness[:, :count], likeness[:, count:].amax(dim=1, keepdim=True)
-        gaps.append((coarse > nearest_known).sum(dim=1).float())
-        neighbours.append(coarse.topk(min(NEIGHBOURS, count), dim=1).indices)
-    chances = [torch.ones(len(gap)) for gap in gaps]
-    prior = torch.tensor(PRIOR)
+    gaps: Tensor
+    """[n]"""
+    neighbours: Tensor
+    """[n, k] the most alike among those n."""
+    known: int
+    """How many leaf-labelled photos they were compared with."""
+
+    @classmethod
+    def of(cls, coarse: Tensor, known: Tensor) -> Self:
+        """From unit vectors [n, D] and [m, D]."""
+        among = (coarse @ coarse.T).fill_diagonal_(-2)
+        gaps = (among > (coarse @ known.T).amax(dim=1, keepdim=True)).sum(dim=1)
+        return cls(gaps, among.topk(min(_NEIGHBOURS, len(coarse)), dim=1).indices, len(known))
+
+
+def chance_listed(pools: list[Surroundings]) -> list[Tensor]:
+    """For each pool, [n] the chance that a photo shows a listed leaf."""
+    chances, prior = [torch.ones(len(pool.gaps)) for pool in pools], torch.tensor(_FIRST_PRIOR)
     for _ in range(_ROUNDS):
-        for pool, (likeness, gap, near) in enumerate(
-            zip(likenesses, gaps, neighbours, strict=True)
-        ):
-            usual = (chances[pool].sum() + 1) / (likeness.shape[1] - len(gap))
-            evidence = _geometric(gap, STRETCH * (usual + 1)) - _geometric(gap, usual)
-            evidence = evidence + evidence[near].mean(dim=1)
-            chances[pool] = torch.sigmoid(-evidence - prior.logit())
+        for number, (gaps, neighbours, known) in enumerate(pools):
+            usual = (chances[number].sum() + 1) / known
+            against = _geometric(gaps, STRETCH * (usual + 1)) - _geometric(gaps, usual)
+            # One long gap can be luck; an unlisted leaf gives its whole neighbourhood long ones.
+            chances[number] = torch.sigmoid(-against - against[neighbours].mean(1) - prior.logit())
         prior = (1 - torch.cat(chances).mean()).clamp(1e-3, 0.5)
     return chances
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from hrn.models.head import NECK_WIDTH, Neck
 
-SHRINKAGE = 0.1
+SHRINKAGE = 0.06
 """How far the shared covariance is pulled towards a sphere."""
 _SPHERE_PHOTOS = 30
 """It is pulled further, as if by this many photos, which matters where labels are very few."""

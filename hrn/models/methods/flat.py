@@ -7,6 +7,8 @@ from torch import Tensor
 from hrn.config import Config
 from hrn.models.losses import IMPOSSIBLE, cross_entropy
 from hrn.models.method import Method, method
+from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
+from hrn.models.targets import Targets
 from hrn.taxonomy import Taxonomy
 
 
@@ -16,11 +18,15 @@ class Flat(Method):
 
     self_trains = False
     leaves_only = True
-    defaults: ClassVar = {"learning_rate": 1e-2}
+    defaults: ClassVar = {"learning_rate": 2e-3, "steps": 40}
 
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
         super().__init__(tree, width, config)
         self.leaf_head = self.output_layer(width, len(tree.leaves))
+
+    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+        weights = nearest_prototype_weights(self.index, features_of, targets.likeliest)
+        self.leaf_head.weight.copy_(weights)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.leaf_head(features)

@@ -1,6 +1,7 @@
 """The Hierarchical Residual Network (Chen et al., CVPR 2022)."""
 
 from itertools import accumulate
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,15 @@ from hrn.config import Config
 from hrn.models.backbone import Backbone
 from hrn.models.losses import IMPOSSIBLE, cross_entropy, tree_loss
 from hrn.models.method import Method, method
+from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
+from hrn.models.targets import Targets
 from hrn.taxonomy import Taxonomy
 
 BLOCK_WIDTH = 512
+
+_LIGHT_KNEE = -2.0
+"""Where a light block's ReLU bends. The biases on either side could move it just as well, but
+from here nearly all of a whitened feature passes, and what the heads read is centred."""
 
 
 @method("hrn")
@@ -21,20 +28,41 @@ class HRN(Method):
     Outputs are [B, N + C]: a logit for each node's sigmoid, then the leaves' softmax logits.
     """
 
+    defaults: ClassVar[dict[str, Any]] = {"learning_rate": 3e-4, "steps": 40}
+
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
         super().__init__(tree, width, config)
-        block = _paper_block if config.spatial else _light_block
+        hidden = BLOCK_WIDTH if config.spatial else width
         convolutions = [_convolutions(width) for _ in tree.levels] if config.spatial else []
         self.convolutions = nn.ModuleList(convolutions)
         self.width = width * max(1, len(convolutions))
-        self.blocks = nn.ModuleList(block(width) for _ in tree.levels)
-        self.node_heads = nn.ModuleList(self.output_layer(BLOCK_WIDTH, size) for size in tree.sizes)
-        self.leaf_head = self.output_layer(BLOCK_WIDTH, len(tree.leaves))
+        self.blocks = nn.ModuleList(
+            _paper_block(width) if config.spatial else _light_block(width, len(tree.levels))
+            for _ in tree.levels
+        )
+        self.node_heads = nn.ModuleList(self.output_layer(hidden, size) for size in tree.sizes)
+        self.leaf_head = self.output_layer(hidden, len(tree.leaves))
 
     def pool(self, backbone: Backbone, feature_map: Tensor) -> Tensor:
         """[B, L * F]: each block's convolutional half, side by side."""
         image = backbone.as_image(feature_map)
         return torch.cat([convolve(image) for convolve in self.convolutions], dim=1)
+
+    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+        """Both heads start by picking the leaf with the nearest prototype."""
+        index, deepest = self.index, len(self.node_heads) - 1
+
+        def start(level: int) -> Tensor:
+            def hidden_of(rows: Tensor) -> Tensor:
+                return self.hidden(features_of(rows))[level]
+
+            return nearest_prototype_weights(index, hidden_of, targets.likeliest)
+
+        self.leaf_head.weight.copy_(start(deepest))
+        for level in index.level[index.leaves].unique().tolist():
+            weights = self.leaf_head.weight if level == deepest else start(level)
+            per_node = index.spread(weights.T, 0).T
+            self.node_heads[level].get_parameter("weight").copy_(per_node[index.slices[level]])
 
     def forward(self, features: Tensor) -> Tensor:
         hidden = self.hidden(features)
@@ -53,7 +81,8 @@ class HRN(Method):
 
     def combine(self, specific: list[Tensor]) -> list[Tensor]:
         """The residual sum from coarse to fine, then ReLU."""
-        return [total.relu() for total in accumulate(specific)]
+        knee = 0 if self.config.spatial else _LIGHT_KNEE
+        return [(total - knee).relu() + knee for total in accumulate(specific)]
 
     def split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The nodes' logits [B, N] and the leaves' [B, C]."""
@@ -108,5 +137,8 @@ def _paper_block(width: int) -> nn.Module:
     )
 
 
-def _light_block(width: int) -> nn.Module:
-    return nn.Linear(width, BLOCK_WIDTH)
+def _light_block(width: int, levels: int) -> nn.Module:
+    """One layer. At first the blocks' sum is the features themselves."""
+    block = nn.Linear(width, width)
+    block.load_state_dict({"weight": torch.eye(width) / levels, "bias": torch.zeros(width)})
+    return block

@@ -1,0 +1,71 @@
+"""What the accuracy benchmarks share: their arguments, their runs and their tables."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from rich.console import Console
+
+from hrn.config import Config
+from hrn.data.collection import Collection
+from hrn.data.read import read_collection
+from hrn.models.backbone import Backbone, pretrained_backbone
+from hrn.models.model import Model
+from hrn.training.fit import fit_model
+from hrn.training.setup import as_training_sees, resolve
+
+_BENCHMARKS = ("cub", "aircraft", "cars")
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", nargs="+", help="benchmarks' names, label tables or folders")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument(
+        "--validate",
+        action="store_true",
+        help="score a fifth of the training photos in place of the test split, to choose settings",
+    )
+    return parser
+
+
+def photos(data: str, seed: int = 0, validate: bool = False) -> Collection:
+    """With `validate`, the test split is dropped and the seed picks a fold to stand in for it."""
+    if not validate:
+        return _read(data)
+    train = _read(data).split("train")
+    shuffled = train.table.sample(frac=1, random_state=0)
+    turn = shuffled.groupby("node").cumcount().sort_index()
+    split = np.where(turn % 5 == seed % 5, "test", "train")
+    return replace(train, table=train.table.assign(split=split))
+
+
+def frozen_model(collection: Collection, **settings: Any) -> Model:
+    """What `hrn train --recipe frozen` makes of these photos."""
+    config, device = resolve(recipe="frozen", **settings)
+    backbone = _backbone(config.backbone, config.image_size)
+    return fit_model(as_training_sees(collection, config), config, backbone, device).model
+
+
+def show(rows: Iterable[dict[str, Any]], by: Sequence[str], decimals: int = 1) -> None:
+    """Print the mean over seeds of every other column, as a Markdown table."""
+    means = pd.DataFrame(rows).groupby(list(by), sort=False).mean().reset_index()
+    lines = [list(means.columns), ["---"] * means.shape[1]]
+    for row in means.astype(object).to_numpy():
+        figures = ("-" if np.isnan(value) else f"{value:.{decimals}f}" for value in row[len(by) :])
+        lines.append([*map(str, row[: len(by)]), *figures])
+    Console().out("".join(f"| {' | '.join(line)} |\n" for line in lines), highlight=False)
+
+
+@cache
+def _read(data: str) -> Collection:
+    return read_collection(dataset=data) if data in _BENCHMARKS else read_collection(data=data)
+
+
+@cache
+def _backbone(name: str, image_size: int) -> Backbone:
+    return pretrained_backbone(Config(backbone=name, image_size=image_size))
