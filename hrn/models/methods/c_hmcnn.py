@@ -1,0 +1,59 @@
+"""C-HMCNN (Giunchiglia and Lukasiewicz, NeurIPS 2020): no node scores above its parent."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from hrn.config import Config
+from hrn.models.losses import IMPOSSIBLE
+from hrn.models.method import method
+from hrn.models.methods._light import LightLayer, start_at_prototypes
+from hrn.models.methods._per_node import PerNode
+from hrn.models.prototypes import FeaturesOf
+from hrn.models.targets import Targets
+from hrn.taxonomy import Taxonomy
+
+HIDDEN = 1000
+DROPOUT = 0.7
+
+
+@method("c-hmcnn")
+class CHMCNN(PerNode):
+    """An MLP with a sigmoid per node, where a node scores the maximum over its subtree.
+
+    The sigmoid is monotonic, so maxima are taken over logits, where the loss is stable.
+    """
+
+    reserve = 2.0
+    defaults: ClassVar = {"learning_rate": 1e-3, "steps": 40, "noise": 0.5}
+
+    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+        super().__init__(tree, width, config)
+        hidden = HIDDEN if config.spatial else width
+        self.layers = nn.Sequential(self._hidden(width), self._hidden(hidden))
+        self.head = self.output_layer(hidden, len(tree))
+
+    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+        start_at_prototypes(self.index, features_of, targets, [self.head])
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.head(self.layers(features))
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """MCLoss: a true node may not owe its score to a descendant that is known to be false."""
+        true = self.index.on_path(labels)
+        possible = outputs.masked_fill(~(true | self.masked(labels)), IMPOSSIBLE)
+        maxima = self.index.subtree_max(possible), self.index.subtree_max(outputs)
+        return super().loss(torch.where(true, *maxima), labels)
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        return super().scores(self.index.subtree_max(outputs))
+
+    def evidence(self, outputs: Tensor) -> Tensor:
+        return super().evidence(self.index.subtree_max(outputs))
+
+    def _hidden(self, inputs: int) -> nn.Module:
+        if not self.config.spatial:
+            return LightLayer(inputs, self.width, nn.ReLU())
+        return nn.Sequential(nn.Linear(inputs, HIDDEN), nn.ReLU(), nn.Dropout(DROPOUT))

@@ -1,0 +1,60 @@
+"""The method of Chang et al. (CVPR 2021), in which finer features help the coarser levels."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from hrn.config import Config
+from hrn.models.backbone import Backbone
+from hrn.models.method import method
+from hrn.models.methods._light import LightLayer, start_at_prototypes
+from hrn.models.methods._per_level import PerLevel
+from hrn.models.prototypes import FeaturesOf
+from hrn.models.targets import Targets
+from hrn.taxonomy import Taxonomy
+
+HIDDEN = 600
+
+
+@method("chang")
+class Chang(PerLevel):
+    """One hidden vector, cut into a part per level. A level reads its part and all finer ones."""
+
+    defaults: ClassVar = {"learning_rate": 1e-3, "steps": 40, "noise": 0.5}
+
+    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+        super().__init__(tree, width, config)
+        depth = len(tree.levels)
+        self.part = HIDDEN // depth if config.spatial else width
+        self.hidden = (
+            _paper_layer(width, depth * self.part)
+            if config.spatial
+            else LightLayer(width, width, nn.ELU(), copies=depth)
+        )
+        self.heads = nn.ModuleList(
+            self.output_layer((depth - level) * self.part, size)
+            for level, size in enumerate(tree.sizes)
+        )
+
+    def pool(self, backbone: Backbone, feature_map: Tensor) -> Tensor:
+        return backbone.as_image(feature_map).amax(dim=(2, 3))
+
+    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+        start_at_prototypes(self.index, features_of, targets, self.heads)
+
+    def forward(self, features: Tensor) -> Tensor:
+        parts = self.hidden(features).split(self.part, dim=1)
+        # A coarse level may use the finer parts, but must not shape them.
+        fixed = [part.detach() for part in parts]
+        logits = [
+            head(torch.cat([parts[level], *fixed[level + 1 :]], dim=1))
+            for level, head in enumerate(self.heads)
+        ]
+        return torch.cat(logits, dim=1)
+
+
+def _paper_layer(inputs: int, outputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.BatchNorm1d(inputs), nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.ELU()
+    )

@@ -1,0 +1,45 @@
+"""HMC-LMLP (Cerri, Barros, de Carvalho and Jin, 2016): a chain of local classifiers."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from hrn.config import Config
+from hrn.models.method import method
+from hrn.models.methods._light import LightLayer, start_at_prototypes
+from hrn.models.methods._per_node import PerNode
+from hrn.models.prototypes import FeaturesOf
+from hrn.models.targets import Targets
+from hrn.taxonomy import Taxonomy
+
+HIDDEN = 512
+
+
+@method("hmc-lmlp")
+class HMCLMLP(PerNode):
+    """An MLP per level, which reads the features and the scores of the level above."""
+
+    defaults: ClassVar = {"learning_rate": 1e-3, "steps": 40, "noise": 0.5}
+
+    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+        super().__init__(tree, width, config)
+        hidden = HIDDEN if config.spatial else width
+        self.layers = nn.ModuleList(self._hidden(width + above) for above in [0, *tree.sizes[:-1]])
+        self.heads = nn.ModuleList(self.output_layer(hidden, size) for size in tree.sizes)
+
+    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+        start_at_prototypes(self.index, features_of, targets, self.heads)
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits, inputs = [], features
+        for layer, head in zip(self.layers, self.heads, strict=True):
+            logits.append(head(layer(inputs)))
+            # The original trains one level after another, so no gradient reaches the one above.
+            inputs = torch.cat([features, logits[-1].detach().sigmoid()], dim=1)
+        return torch.cat(logits, dim=1)
+
+    def _hidden(self, inputs: int) -> nn.Module:
+        if not self.config.spatial:
+            return LightLayer(inputs, self.width, nn.ReLU())
+        return nn.Sequential(nn.Linear(inputs, HIDDEN), nn.ReLU())
