@@ -1,0 +1,97 @@
+"""Running one cell as `hrn train` would, without repeating the work that cells have in common."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from hrn import devices
+from hrn.config import Config
+from hrn.data.collection import Collection
+from hrn.data.digests import digest
+from hrn.errors import HrnError
+from hrn.files import write_json
+from hrn.inference.assessment import assess
+from hrn.models.backbone import Backbone, pretrained_backbone
+from hrn.progress import log
+from hrn.runs import Run
+from hrn.training.checkpoint import Checkpoint
+from hrn.training.fit import fit_model
+from hrn.training.saving import save_results
+from hrn.training.setup import as_training_sees, read_photos
+
+from .grid import Cell
+
+
+class _Photos(NamedTuple):
+    collection: Collection
+    digest: str
+    """Changes with any photo, label or split, and not when the files move."""
+
+
+class Runner:
+    """Keeps each data set, and each frozen backbone, from its first use to the end of the sweep."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._photos: dict[tuple[object, ...], _Photos | HrnError] = {}
+        self._backbones: dict[tuple[object, ...], Backbone] = {}
+
+    def run_of(self, cell: Cell) -> Run:
+        """The cell's folder, named by all that decides its figures. This reads its photos."""
+        config, photos = cell.config, self._read(cell.config)
+        placeless = replace(config, data=None, taxonomy=None, device=None).to_dict()
+        identity = json.dumps([placeless, photos.digest], sort_keys=True)
+        label = re.sub(r"[^\w.-]+", "_", f"{photos.collection.name[:40]}-{config.method[:40]}")
+        code = digest(identity.encode()).hex()[:8]
+        return Run(self._folder / f"{label}-r{config.relabel:g}-seed{config.seed}-{code}")
+
+    def train(self, cell: Cell, run: Run) -> None:
+        """`metrics.json` is written last, so a cell that has one is finished."""
+        config = cell.config
+        write_json(run.config, config.to_dict())
+        collection = as_training_sees(self._read(config).collection, config)
+        with run.claimed(), devices.explaining_memory():
+            backbone = self._backbone(config)
+            fit = fit_model(collection, config, backbone, cell.device, Checkpoint(run.resume))
+            save_results(run, assess(fit.model, collection.split("test")))
+        run.resume.unlink(missing_ok=True)
+
+    def _read(self, config: Config) -> _Photos:
+        # The seed draws the split of a user's photos, where they name none.
+        seed = config.seed if config.data else None
+        key = (
+            config.dataset,
+            config.data,
+            config.taxonomy,
+            config.levels,
+            config.test_fraction,
+            seed,
+        )
+        if key not in self._photos:
+            try:
+                self._photos[key] = _with_digest(read_photos(config))
+            except HrnError as error:
+                log.warning(f"The cells of {config.dataset or config.data} cannot run: {error}")
+                self._photos[key] = error
+        if isinstance(photos := self._photos[key], HrnError):
+            raise photos
+        return photos
+
+    def _backbone(self, config: Config) -> Backbone:
+        if config.tunes_backbone:
+            return pretrained_backbone(config)
+        key = config.backbone, config.image_size, config.drop_path
+        if key not in self._backbones:
+            self._backbones[key] = pretrained_backbone(config)
+        return self._backbones[key]
+
+
+def _with_digest(collection: Collection) -> _Photos:
+    labels = pd.util.hash_pandas_object(collection.table[["node", "split", "group"]])
+    parts = [json.dumps(collection.tree.to_dict()).encode(), labels.to_numpy().tobytes()]
+    parts += [photo.fingerprint() for photo in collection.photos]
+    return _Photos(collection, digest(b"".join(parts)).hex())

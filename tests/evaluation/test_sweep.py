@@ -1,0 +1,122 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from hrn_evaluation import runner
+from hrn_evaluation.sweep import sweep, time_left
+
+import hrn
+from hrn.models.method import METHODS
+from hrn.runs import Run
+
+
+@pytest.fixture
+def small(quick):
+    return quick | {"method": "flat", "epochs": 1, "image_size": 32, "out": "sweep"}
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Records the arguments with which the runner calls one of its functions."""
+
+    def watch(name, stop_at=None):
+        seen, real = [], getattr(runner, name)
+
+        def spy(*arguments):
+            seen.append(arguments)
+            if len(seen) == stop_at:
+                raise KeyboardInterrupt
+            return real(*arguments)
+
+        monkeypatch.setattr(runner, name, spy)
+        return seen
+
+    return watch
+
+
+@pytest.mark.parametrize("recipe", ["frozen", "finetune", "paper"])
+def test_a_later_cell_gives_the_figures_of_train(recipe, small):
+    settings = small | {"recipe": recipe, "method": "chang", "degrade": True, "batch_size": 32}
+    last = sweep(**settings | {"relabel": [0, 0.5]}).finished[-1]
+    run = hrn.train(**settings | {"relabel": 0.5, "out": "run"}).run
+    cell = Run(Path("sweep/cells") / last.folder)
+    names = ["config.json", "metrics.json", "predictions.csv"]
+    assert sorted(path.name for path in cell.folder.iterdir()) == names
+    assert all((cell.folder / n).read_text() == (run.folder / n).read_text() for n in names)
+
+
+def test_photos_and_a_frozen_backbone_are_loaded_once(small, calls, caplog):
+    reads, loads = calls("read_photos"), calls("pretrained_backbone")
+    with caplog.at_level("INFO", "hrn"):
+        outcome = sweep(**small, relabel=[0, 0.3, 0.5])
+    assert (len(outcome.finished), len(reads), len(loads)) == (3, 1, 1)
+    embedded = [line for line in caplog.messages if line.startswith("Embedding")]
+    assert embedded == ["Embedding 96 photos.", "Embedding 48 photos."]
+
+
+def test_a_stopped_sweep_reports_and_then_resumes_without_repeating_a_cell(small, calls):
+    fits = calls("fit_model", stop_at=2)
+    del small["out"]
+    with pytest.raises(KeyboardInterrupt):
+        sweep(**small, relabel=[0, 0.3, 0.5])
+    assert len(list(Path("runs").rglob("results.md"))) == 1
+    assert len(sweep(**small, relabel=[0, 0.3, 0.5]).finished) == 3
+    assert [config.relabel for _, config, *_ in fits] == [0, 0.3, 0.3, 0.5]
+    assert Run.newest(finished=True) is Run.newest(finished=False) is None
+
+
+def test_a_cell_runs_again_if_its_labels_change_and_not_if_they_move(small, calls):
+    fits = calls("fit_model")
+    sweep(**small)
+    moved = Path(shutil.copytree(small["data"].parent, Path("moved") / small["data"].parent.name))
+    table = moved / "labels.csv"
+    sweep(**small | {"data": table})
+    assert len(fits) == 1
+    table.write_bytes(table.read_bytes().replace(b",train", b",test", 1))
+    sweep(**small | {"data": table})
+    assert len(fits) == 2
+
+
+def test_a_failed_cell_is_listed_and_tried_again(small, monkeypatch):
+    class Broken(METHODS["flat"]):
+        def loss(self, outputs, labels):
+            raise ZeroDivisionError("oops")
+
+    monkeypatch.setitem(METHODS, "mine", Broken)
+    settings = small | {"method": ["mine", "flat"]}
+    outcome = sweep(**settings)
+    assert set(outcome.results["method"]) == {"flat"}
+    ((cell, reason),) = outcome.failures
+    (trace,) = Path("sweep").rglob("error.txt")
+    assert "method mine" in cell and "oops" in reason and "in loss" in trace.read_text()
+    monkeypatch.setitem(METHODS, "mine", METHODS["flat"])
+    assert not sweep(**settings).failures and not trace.exists()
+
+
+def test_the_tidy_table_holds_each_cells_metrics(small):
+    table = sweep(**small, seed=range(2)).results
+    leaves = table[(table["level"] == "species") & (table["metric"] == "oa")]
+    assert list(leaves["seed"]) == [0, 1]
+    for cell, value in zip(leaves["cell"], leaves["value"], strict=True):
+        metrics = json.loads(Path("sweep/cells", cell, "metrics.json").read_text())
+        assert metrics["levels"][-1]["oa"] == value
+
+
+def test_a_damaged_cell_is_named(small):
+    sweep(**small)
+    next(Path("sweep").rglob("metrics.json")).write_text("{")
+    ((_, reason),) = sweep(**small).failures
+    assert "metrics.json is damaged" in reason
+
+
+def test_a_folder_of_other_files_is_left_alone(small):
+    Path("sweep").mkdir()
+    Path("sweep/results.csv").write_text("mine")
+    with pytest.raises(hrn.HrnError, match="already exists"):
+        sweep(**small)
+    assert Path("sweep/results.csv").read_text() == "mine"
+
+
+def test_the_time_left_leaves_out_the_cell_that_embedded():
+    assert [time_left([300, 4, 6], cells) for cells in (2, 60, 2160)] == ["10 s", "5 min", "3.0 h"]

@@ -1,0 +1,95 @@
+import statistics
+
+import pandas as pd
+import pytest
+from hrn_evaluation.experiment import Experiment, read_experiment
+from hrn_evaluation.grid import cells_of
+from hrn_evaluation.markup import as_latex, as_markdown
+from hrn_evaluation.report import write_report
+from hrn_evaluation.results import Result
+from hrn_evaluation.tables import tables_of
+from markdown_it import MarkdownIt
+
+PLAIN = Experiment([{}])
+
+
+def results(accuracy, name="cub-50", level="species", **settings):
+    """Made-up cells, whose leaf accuracy is a function of their config."""
+    settings = {"dataset": "cub", "recipe": "frozen", "device": "cpu"} | settings
+    made = []
+    for cell in cells_of(PLAIN.overridden(settings)):
+        levels = [{"name": "order", "oa": 1.0}, {"name": level, "oa": accuracy(cell.config)}]
+        made.append(Result(cell, "cell", {"data": name, "levels": levels, "auprc": 0.9}))
+    return made
+
+
+def texts(table, group=0):
+    return [[entry.text for entry in row[1:]] for row in table.groups[group]]
+
+
+def test_cells_become_mean_and_spread_and_a_gap_shows():
+    def accuracy(config):
+        return (0.5, 0.6, 0.8)[config.seed] - config.relabel / 5 - (config.method == "flat") / 10
+
+    found = results(accuracy, method=["flat", "hrn"], relabel=[0.5, 0], seed=[0, 1, 2])
+    table = tables_of(found[:-1], PLAIN)[0]
+    spread = f"{statistics.stdev([50, 60, 80]):.1f}"
+    assert table.header[2:] == ["r=0", "r=0.5"]
+    assert texts(table) == [
+        ["flat", f"53.3±{spread}", f"43.3±{spread}"],
+        ["hrn (self-training)", "55.0±7.1 (n=2)", f"53.3±{spread}"],
+    ]
+    assert [row[3].best for row in table.groups[0]] == [False, True]
+
+
+def test_settings_that_differ_name_the_rows_and_shared_ones_the_table():
+    found = results(lambda _: 0.5, method="hmcn", coarse_policy=["masked", "negative"], epochs=2)
+    table = tables_of(found, PLAIN)[0]
+    assert [row[0] for row in texts(table)] == [
+        "hmcn (coarse-policy masked)",
+        "hmcn (coarse-policy negative)",
+    ]
+    assert all(words in table.note for words in ("self-training", "epochs 2", "flatters"))
+
+
+def test_published_figures_name_their_data_set_and_recipe():
+    ours, theirs = tables_of(results(lambda _: 0.5, method=["flat", "hrn"], relabel=0.9), PLAIN)
+    assert ours.title == "cub-50, frozen recipe"
+    assert theirs.title == "Published: the whole of CUB-200-2011, paper recipe"
+    assert "cub-50 is only a part" in theirs.note
+    assert texts(theirs) == [["hrn", "53.0"]]
+    whole = tables_of(results(lambda _: 0.5, "cub", relabel=0.9, degrade=True), PLAIN)[1]
+    assert "only a part" not in whole.note and texts(whole) == [["hrn", "50.1"]]
+
+
+def test_a_users_photos_get_no_published_figures():
+    assert len(tables_of(results(lambda _: 0.5, "cub", dataset=None, data="cub"), PLAIN)) == 1
+
+
+def test_table_7_averages_the_tables_and_not_their_cells():
+    cub = results(lambda _: 0.6, "cub", relabel=[0, 0.5])
+    cars = results(lambda _: 0.2, "cars", "model", dataset="cars")
+    *_, ours, theirs = tables_of(cub + cars, read_experiment("table7"))
+    assert texts(ours) == [["hrn", "70.0"]]
+    assert texts(theirs) == [["hrn", "89.8"]] and texts(theirs, 1) == [["hrn", "93.7"]]
+
+
+def test_table_8_quotes_the_best_reported():
+    theirs = tables_of(results(lambda _: 0.5, "cub"), read_experiment("table8"))[1]
+    assert ["hrn-resnext101", "88.6"] in texts(theirs) and "own recipe" in theirs.title
+
+
+@pytest.mark.parametrize("name", ["=1+1", r"[a](b) <i>|*c* $\frac & 5% _d_"])
+def test_a_users_names_stay_text(name, tmp_path):
+    found = results(lambda _: 0.5, name, name, dataset=None, data="photos")
+    write_report(tmp_path, PLAIN, found)
+    assert pd.read_csv(tmp_path / "results.csv")["data"][0] == name.replace("=", "'=")
+    tokens = MarkdownIt().enable("table").parse(as_markdown("", tables_of(found, PLAIN)))
+    inline = [child for token in tokens for child in token.children or []]
+    assert {child.type for child in inline} == {"text"}
+    assert f"{name} OA" in [child.content for child in inline]
+
+
+def test_latex_escapes_its_special_characters():
+    latex = as_latex(tables_of(results(lambda _: 0.5, level="[a]_&\\input{b}\n"), PLAIN))
+    assert r"{[}a]\_\&\textbackslash{}input\{b\}\textbackslash{}n OA & hrn & 50.0 \\" in latex
