@@ -1,0 +1,50 @@
+"""`hrn compare`: where several models look in a photo, with a row each and a map per level."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from hrn.data.photos import Photo, Source
+from hrn.errors import HrnError
+from hrn.files import replacing
+from hrn.inference.classifier import load
+from hrn.inference.figure import PANEL_SIDE, Panel, overlay, side_by_side, stacked
+from hrn.progress import track
+from hrn.runs import find_model, refuse_existing
+
+_SIDE = 300
+"""Small enough for five methods to fit on a page."""
+
+
+def compare(
+    photo: Source,
+    models: Sequence[str | Path],
+    out: str | Path,
+    node: str | None = None,
+    device: str | None = None,
+) -> pd.DataFrame:
+    """Draw the figure as `out`, and return a row per map: `run`, `method` and `explain`'s columns.
+
+    Each model explains its own answer or, for maps of the same thing, the path down to `node`.
+    """
+    if Path(out).suffix.lower() != ".png":
+        raise HrnError(f"Cannot write the figure as {out}. End its name in .png.")
+    refuse_existing(Path(out))
+    if not (files := [find_model(model) for model in models]):
+        raise HrnError("No run was given. Name the runs to compare.")
+    picture = Photo(photo).open(PANEL_SIDE)
+    rows, tables = [], []
+    for model, file in track(zip(models, files, strict=True), "Explaining", len(files)):
+        classifier = load(file, device)
+        explanation, method = classifier.explain(photo, node), classifier.config.method
+        maps = zip(explanation.table.itertuples(), explanation.maps, strict=True)
+        panels = [Panel(picture, Path(model).name, method)]
+        panels += [
+            Panel(overlay(picture, heat), r.level, r.node, r.probability) for r, heat in maps
+        ]
+        rows.append(side_by_side(panels, len(panels), _SIDE))
+        tables.append(explanation.table.assign(run=str(model), method=method))
+    with replacing(Path(out)) as partial:
+        stacked(rows).save(partial, compress_level=3)
+    return pd.concat(tables, ignore_index=True)
