@@ -158,3 +158,12 @@ def test_trains_with_the_backbone(name, recipe, quick):
         again.probabilities(photo), classifier.probabilities(photo), atol=1e-5
     )
     assert np.isfinite(again.explain(photo).maps).all()
+
+
+@pytest.mark.parametrize("recipe", ["frozen", "paper"])
+@pytest.mark.parametrize("name", [*BASELINES, "hrn-node-bce", "hrn-level-ce"])
+def test_a_step_reads_no_value_and_so_can_be_captured(name, recipe):
+    head = build(name, recipe=recipe).to("meta")
+    outputs = head(torch.empty(4, head.width, device="meta"))
+    loss = head.loss(outputs, torch.empty(4, dtype=torch.int64, device="meta"))
+    assert loss.shape == () and head.evidence(outputs).shape == (4, len(TREE))

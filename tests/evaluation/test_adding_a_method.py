@@ -1,0 +1,46 @@
+"""The example of docs/adding-a-method.md, run as the page gives it."""
+
+import re
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hrn_evaluation import runner
+
+import hrn
+from hrn.models import methods
+from hrn.models.backbone import pretrained_backbone
+from hrn.models.method import METHODS
+
+PAGE = Path(__file__).parents[2] / "docs" / "adding-a-method.md"
+METHOD, SCRIPT = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def unregistered_afterwards():
+    before = dict(METHODS)
+    yield
+    METHODS.clear()
+    METHODS.update(before)
+    sys.modules.pop(f"{methods.__name__}.from_the_page", None)
+
+
+def test_as_a_file_among_the_methods(quick, tmp_path, monkeypatch):
+    (tmp_path / "from_the_page.py").write_text(METHOD)
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
+    exec(Path(methods.__file__).read_text(), dict(vars(methods)))  # as a new process would
+    classifier = hrn.train(**quick, method="marginal", relabel=0.5, self_training=False)
+    assert classifier.metrics["leaf_accuracy"] > 3 / 12
+
+
+def test_in_a_script(creatures, tiny_resnet, monkeypatch, capsys):
+    def offline(config):
+        return pretrained_backbone(replace(config, backbone=tiny_resnet, image_size=32))
+
+    monkeypatch.setattr(runner, "pretrained_backbone", offline)
+    shutil.copytree(creatures.parent, ".", dirs_exist_ok=True)
+    exec(METHOD + SCRIPT, script := {})
+    assert not script["study"].failures and len(script["study"].finished) == 4
+    assert "marginal" in capsys.readouterr().out
