@@ -1,0 +1,77 @@
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from PIL import Image
+
+import hrn
+from hrn.runs import Run
+
+SHORT = {"ways": 3, "steps": 3, "episodes": 10, "batch_size": 2, "queries": 4}
+
+
+@pytest.fixture
+def fewshot(hrn_cli, creatures, tiny_resnet):
+    settings = SHORT | {"data": creatures, "backbone": tiny_resnet, "image_size": 64}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    return lambda *more: hrn_cli("fewshot", *flags, "--device=cpu", *more)
+
+
+def test_all_methods_meet_the_same_episodes_of_unseen_leaves(fewshot):
+    methods = ("prototype", "gnn", "egnn")
+    results = [json.loads(fewshot("--method", method, "--json").stdout) for method in methods]
+    assert {result["prototype_accuracy"] for result in results} == {results[0]["accuracy"]}
+    for result in results:
+        assert 1 / 3 < result["accuracy"] <= 1
+        assert 0 <= result["interval"] < 0.3
+        leaves = [leaf for part in result["classes"].values() for leaf in part]
+        assert len(set(leaves)) == len(leaves) == 12
+        assert Image.open(Path(result["run"]) / "edges.png").width > 500
+        assert (Path(result["run"]) / "fewshot.safetensors").is_file()
+    assert Run.newest(finished=True) is None
+
+
+def test_siblings_get_as_many_ways_as_they_allow(fewshot):
+    result = fewshot("--siblings", "--shots=2", "--labelled=1", "--out=run")
+    assert "at most 2" in result.stderr
+    assert "2-way 2-shot" in result.stdout
+    assert "prototype" in result.stdout
+    assert "already exists" in fewshot("--out=run").stderr
+
+
+def test_conv4_trains_end_to_end_with_an_active_gnn(fewshot):
+    flags = "--backbone=conv4", "--method=gnn", "--steps=1", "--batch-size=1", "--episodes=2"
+    active = "--ways=2", "--shots=2", "--labelled=1", "--active=learned"
+    assert json.loads(fewshot(*flags, *active, "--json").stdout)["step"] == 1
+
+
+def test_python_takes_a_table_and_repeats_itself(creatures, tiny_resnet):
+    table = pd.read_csv(creatures)
+    table["image"] = [creatures.parent / image for image in table["image"]]
+    settings = SHORT | {"backbone": tiny_resnet, "image_size": 64, "test_ways": 2, "device": "cpu"}
+    first, second = (hrn.fewshot(table, **settings) for _ in range(2))
+    assert first["ways"] == 2
+    assert first | {"run": ""} == second | {"run": ""}
+    with pytest.raises(hrn.HrnError, match="Did you mean 'shots'"):
+        hrn.fewshot(table, shot=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--method=gnnn", "Did you mean 'gnn'"),
+        ("--ways=1", "from 2 up"),
+        ("--ways=5", "need 15 leaves"),
+        ("--shots=12", "0 have enough photos"),
+        ("--labelled=2", "cannot exceed"),
+        ("--active=learned", "does not apply to egnn"),
+        ("--method=gnn --active=learned", "below --shots"),
+        ("--method=gnn --test-ways=2", "does not apply to gnn"),
+    ],
+)
+def test_a_mistake_is_one_message_and_leaves_no_run(fewshot, flags, message):
+    result = fewshot(*flags.split())
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert not Path("runs").exists()
