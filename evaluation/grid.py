@@ -42,6 +42,14 @@ def cells_of(experiment: Experiment) -> list[Cell]:
     return sorted(cells.values(), key=lambda cell: cell.config.seed)
 
 
+def in_words(key: str, value: Any) -> str:
+    """A setting, named as its flag is."""
+    name = key.replace("_", "-")
+    if isinstance(value, bool):
+        return name if value else f"no {name}"
+    return f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
+
+
 def _combinations(grid: Grid) -> Iterator[dict[str, Any]]:
     photos = [{key: value} for key in PHOTO_SETTINGS for value in grid.get(key, [])]
     if not photos:

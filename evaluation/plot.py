@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from textwrap import fill
+from typing import Any
 
 import matplotlib
 import pandas as pd
@@ -27,12 +28,12 @@ def write_plot(path: Path, sections: list[Section]) -> None:
     rows = -(-len(sections) // columns)
     with matplotlib.rc_context({"text.parse_math": False}), replacing(path) as partial:
         figure = Figure(figsize=(5 * columns + 2.5, 4 * rows), dpi=140, layout="constrained")
-        legend = {}
+        curves: dict[str, Any] = {}
         for number, section in enumerate(sections, 1):
             axes = figure.add_subplot(rows, columns, number)
             _draw(axes, section, methods, variants)
-            legend |= {curve.get_label(): curve for curve in axes.containers}
-        figure.legend(legend.values(), legend, loc="outside right center", frameon=False)
+            curves |= {str(curve.get_label()): curve for curve in axes.containers}
+        figure.legend(curves.values(), curves, loc="outside right center", frameon=False)
         figure.savefig(partial)
 
 

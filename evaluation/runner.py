@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+import torch
 
 from hrn import devices
 from hrn.config import Config
@@ -16,7 +17,6 @@ from hrn.errors import HrnError
 from hrn.files import write_json
 from hrn.inference.assessment import assess
 from hrn.models.backbone import Backbone, pretrained_backbone
-from hrn.progress import log
 from hrn.runs import Run
 from hrn.training.checkpoint import Checkpoint
 from hrn.training.fit import fit_model
@@ -75,7 +75,6 @@ class Runner:
             try:
                 self._photos[key] = _with_digest(read_photos(config))
             except HrnError as error:
-                log.warning(f"The cells of {config.dataset or config.data} cannot run: {error}")
                 self._photos[key] = error
         if isinstance(photos := self._photos[key], HrnError):
             raise photos
@@ -83,6 +82,8 @@ class Runner:
 
     def _backbone(self, config: Config) -> Backbone:
         if config.tunes_backbone:
+            # After a few different networks, torch would stop compiling the step.
+            torch.compiler.reset()
             return pretrained_backbone(config)
         key = config.backbone, config.image_size, config.drop_path
         if key not in self._backbones:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from .grid import in_words
 from .results import Result
 
 AUPRC = "AU(PRC)"
@@ -73,4 +74,4 @@ def _choices(result: Result) -> dict[str, str]:
     asked, settings = result.cell.asked, result.settings
     chosen = {"self_training": "self-training"} if settings["self_training"] else {}
     others = [key for key in asked if key not in _SHOWN_ELSEWHERE]
-    return chosen | {key: f"{key.replace('_', '-')} {settings[key]}" for key in others}
+    return chosen | {key: in_words(key, settings[key]) for key in others}

@@ -15,7 +15,7 @@ from hrn.progress import log
 from hrn.runs import RUNS, Run, read_json, refuse_existing
 
 from .experiment import Experiment, read_experiment
-from .grid import Cell, cells_of
+from .grid import Cell, cells_of, in_words
 from .report import write_report
 from .results import Result, tidy
 from .runner import Runner
@@ -65,16 +65,15 @@ def sweep(
         refuse_existing(outcome.folder)
     runner = Runner(outcome.folder / "cells")
     jobs = _jobs(cells, runner, outcome)
-    if jobs:
-        write_text(outcome.folder / _MARK, "")
-        with Run(outcome.folder).claimed():
-            try:
-                _train_missing(jobs, runner, outcome)
-            except KeyboardInterrupt as stop:
-                stop.add_note("To go on, give the same command again.")
-                raise
-            finally:
-                _report(jobs, outcome)
+    write_text(outcome.folder / _MARK, "")
+    with Run(outcome.folder).claimed():
+        try:
+            _train_missing(jobs, runner, outcome)
+        except KeyboardInterrupt as stop:
+            stop.add_note("To go on, give the same command again.")
+            raise
+        finally:
+            _report(jobs, outcome)
     return outcome
 
 
@@ -86,6 +85,11 @@ def _jobs(cells: list[Cell], runner: Runner, outcome: Sweep) -> list[tuple[Cell,
             jobs.append((cell, runner.run_of(cell)))
         except HrnError as error:
             outcome.failures.append(Failure(_describe(cell), str(error)))
+    reasons = "\n".join(dict.fromkeys(reason for _, reason in outcome.failures))
+    if not jobs:
+        raise HrnError(reasons)
+    if reasons:
+        log.warning(f"{len(outcome.failures)} of the cells cannot run: {reasons}")
     return jobs
 
 
@@ -96,15 +100,15 @@ def _train_missing(jobs: list[tuple[Cell, Run]], runner: Runner, outcome: Sweep)
     log.info(f"Sweep in {outcome.folder}: {done} of {len(distinct)} cells are already finished.")
     durations: list[float] = []
     for number, (run, cell) in enumerate(missing.items(), done + 1):
-        log.info(f"Cell {number}/{len(distinct)}: {_describe(cell)}")
+        cells_left = len(distinct) - number + 1
+        left = f", about {time_left(durations, cells_left)} left" if durations else ""
+        log.info(f"Cell {number}/{len(distinct)}{left}: {_describe(cell)}")
         start = time.monotonic()
         if reason := _attempt(runner, cell, run):
             outcome.failures.append(Failure(_describe(cell), reason))
             log.warning(f"The cell failed: {reason}")
-            continue
-        durations.append(time.monotonic() - start)
-        if number < len(distinct):
-            log.info(f"About {time_left(durations, len(distinct) - number)} left.")
+        else:
+            durations.append(time.monotonic() - start)
 
 
 def _attempt(runner: Runner, cell: Cell, run: Run) -> str | None:
@@ -144,4 +148,4 @@ def _report(jobs: list[tuple[Cell, Run]], outcome: Sweep) -> None:
 
 def _describe(cell: Cell) -> str:
     """The cell as the settings of `hrn train`."""
-    return ", ".join(f"{key.replace('_', '-')} {value}" for key, value in cell.asked.items())
+    return ", ".join(in_words(key, value) for key, value in cell.asked.items())

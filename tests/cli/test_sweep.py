@@ -16,7 +16,7 @@ def test_comma_lists_make_tables_in_every_form(hrn_cli, flags):
     result = hrn_cli("sweep", *flags, "--method", "flat", "--relabel", "0, 0.5", "--seed", "0,1")
     assert result.exit_code == 0
     assert "r=0.5" in result.stdout and "±" in result.stdout and "Cell" not in result.stdout
-    assert "Cell 4/4" in result.stderr and "left." in result.stderr
+    assert "Cell 4/4" in result.stderr and " left" in result.stderr
     assert pd.read_csv("sweep/results.csv")["cell"].nunique() == 4
     assert all("species OA" in Path(f"sweep/results.{kind}").read_text() for kind in ("md", "tex"))
     with Image.open("sweep/results.png") as plot:
@@ -40,6 +40,12 @@ def test_a_missing_data_set_fails_only_its_own_cells(hrn_cli, flags, quick):
     result = hrn_cli("sweep", *flags, "--data", f"missing.csv,{quick['data']}", "--method", "flat")
     assert result.exit_code == 1 and "species OA" in result.stdout
     assert "1 of 2 cells failed" in result.stderr and "data missing.csv" in result.stderr
+
+
+def test_a_sweep_with_nothing_to_run_is_one_message(hrn_cli, flags):
+    result = hrn_cli("sweep", *flags, "--data", "missing.csv", "--seed", "0,1")
+    assert result.exit_code == 1 and result.stderr.count("missing.csv") == 1
+    assert not Path("sweep").exists()
 
 
 def test_a_wrong_number_names_its_flag(hrn_cli, flags):
