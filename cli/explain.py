@@ -9,6 +9,7 @@ from hrn.files import unused_path
 
 from . import options
 from .output import err, print_table
+from .output import out as console
 
 if TYPE_CHECKING:
     from hrn.inference.classifier import Classifier
@@ -37,8 +38,15 @@ def explain(
 
 
 def print_explanation(classifier: "Classifier", photo: Path, node: str | None, out: Path) -> None:
-    rows = classifier.explain(photo, node, out).table[["level", "node", "probability"]].to_numpy()
+    explanation = classifier.explain(photo, node, out)
+    rows = explanation.table[["level", "node", "probability"]].to_numpy()
     print_table(
         ["level", "node", "probability"], ([level, name, f"{p:.3f}"] for level, name, p in rows), 2
     )
+    if explanation.attended is not None:
+        rows = explanation.attended[["node", "image", "weight"]].to_numpy()
+        console.out("")
+        print_table(
+            ["attended to", "photo", "weight"], ([*names, f"{w:.3f}"] for *names, w in rows), 2
+        )
     err.print(f"Saved the heat maps as {out}.")

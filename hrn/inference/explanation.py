@@ -13,7 +13,8 @@ from hrn.data.photos import Photo
 from hrn.data.views import View
 from hrn.errors import HrnError
 from hrn.files import replacing
-from hrn.inference.figure import PANEL_SIDE, Panel, overlay, side_by_side
+from hrn.inference.attended import THUMBNAIL_SIDE, attended_photos
+from hrn.inference.figure import PANEL_SIDE, Panel, overlay, side_by_side, stacked
 from hrn.inference.heat_maps import heat_maps
 from hrn.models.model import Model
 from hrn.runs import Run
@@ -28,6 +29,8 @@ class Explanation:
     maps: np.ndarray
     """[K, S, S] in 0 to 1. Each is stretched over the whole upright photo."""
     figure: Image.Image
+    attended: pd.DataFrame | None = None
+    """The training photos that weighed most, as `attended_photos` gives them."""
 
     def save(self, out: str | Path) -> None:
         if Path(out).suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp", ".pdf"):
@@ -62,4 +65,9 @@ def explain(
     panels = [Panel(picture, "photo", Path(photo.name).name)]
     for (level, name, probability, _), heat in zip(table.to_numpy(), maps, strict=True):
         panels.append(Panel(overlay(picture, heat), level, name, probability))
-    return Explanation(table, maps, side_by_side(panels))
+    rows, attended = [side_by_side(panels)], attended_photos(model, features, run)
+    if attended is not None and attended["thumbnail"].notna().any():
+        anchors = attended[["thumbnail", "node", "weight"]].to_numpy()
+        panels = [Panel(small, "attended to", name, weight) for small, name, weight in anchors]
+        rows.append(side_by_side(panels, side=THUMBNAIL_SIDE))
+    return Explanation(table, maps, stacked(rows), attended)

@@ -4,6 +4,7 @@ from hrn.data.collection import Collection
 from hrn.data.spreadsheet import write_csv
 from hrn.files import write_json
 from hrn.inference.assessment import Assessment
+from hrn.inference.attended import save_thumbnails
 from hrn.models.model_file import save_model
 from hrn.runs import Run
 from hrn.scoring.report import write_report
@@ -13,9 +14,10 @@ from hrn.training.illustrations import illustrations
 
 def save_run(run: Run, fit: Fit, collection: Collection, assessment: Assessment) -> None:
     save_model(fit.model, run.model)
+    save_thumbnails(fit.model, collection.split("train"), run)
     save_results(run, assessment)
     metrics, _, paths = assessment
-    pictures = illustrations(fit.model, collection, paths)
+    pictures = illustrations(fit.model, collection, paths, run)
     write_report(run.report, fit.model.config, collection, fit.history, metrics, paths, pictures)
 
 
