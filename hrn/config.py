@@ -84,7 +84,7 @@ class Config:
 
     def for_head(self, method_defaults: dict[str, Any]) -> Self:
         """The settings that fit a head on fixed features, before and after fine-tuning."""
-        if not self.tunes_backbone:
+        if self.spatial or not self.tunes_backbone:
             return self
         frozen = {name: getattr(Config, name) for name in _OPTIMISATION}
         return replace(self, **frozen | method_defaults)
