@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +39,12 @@ def from_first(value: T) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(box, device=torch.device("cpu"))
     return box[0]
+
+
+def adopt_first(tensors: Iterable[Tensor]) -> None:
+    """Overwrite `tensors` with the first process's."""
+    for tensor in tensors if world_size() > 1 else ():
+        dist.broadcast(tensor, 0)
 
 
 def fill_shares(rows: Tensor) -> None:

@@ -66,8 +66,9 @@ class Trials(NamedTuple):
     def _worth(self, thresholds: Thresholds, accuracy: float) -> float:
         depth = _sure(self.scores, thresholds).sum(axis=1)
         answered = np.flatnonzero(depth), depth[depth > 0] - 1
-        # The observed share is noisy and the claimed one may be biased, so each counts half.
-        estimate = (self.right[answered].sum() + self.scores[answered].sum()) / 2
+        # Trials may go well by luck, so doing better than claimed counts only half.
+        observed, claimed = self.right[answered].sum(), self.scores[answered].sum()
+        estimate = min(observed, (observed + claimed) / 2)
         if estimate < (accuracy - _HANDICAP) * len(answered[0]):
             return -np.inf
         return float(depth.mean() - _NO_ANSWER_COST * (depth == 0).mean())

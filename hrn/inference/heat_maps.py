@@ -8,6 +8,7 @@ import torch
 from pytorch_grad_cam import GradCAM, HiResCAM
 from torch import Tensor, nn
 
+from hrn import devices
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.model import Model
 
@@ -27,7 +28,7 @@ def heat_maps(model: Model, pixels: Tensor, nodes: list[int]) -> np.ndarray:
         return torch.cat([inputs[0]] * len(nodes)).requires_grad_(), *inputs[1:]
 
     model.requires_grad_(False)
-    cam = kind(evidence, [layer], reshape_transform=model.network.backbone.as_image)
+    cam = kind(evidence, [layer], lambda tensor: model.network.backbone.as_image(tensor).float())
     with fork.register_forward_pre_hook(copy_per_node), torch.no_grad():
         try:
             return cam(pixels, [itemgetter(row) for row in range(len(nodes))])
@@ -49,7 +50,9 @@ class _Evidence(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         """[B, K]"""
         network, method = self.model.network, self.model.network.head.method
-        outputs = network.head(network.pool(self.last_map(network.backbone(pixels))))
+        with devices.autocast(pixels.device):
+            features = network.pool(self.last_map(network.backbone(pixels)))
+        outputs = network.head(features.float())
         logits = self.model.calibration.logits(method.index, method.evidence(outputs))[:, None]
         inside = logits.masked_fill(~self.inside, IMPOSSIBLE).logsumexp(dim=2)
         return inside - logits.masked_fill(self.inside, IMPOSSIBLE).logsumexp(dim=2)

@@ -16,7 +16,7 @@ BLUE, ORANGE, GREY = "#2563a8", "#c2410c", "#9aa3af"
 
 
 def new_plot(x_label: str, y_label: str) -> Axes:
-    axes = Figure(figsize=(5, 3.6), dpi=140).add_axes((0.15, 0.15, 0.81, 0.81))
+    axes = Figure(figsize=(5, 3.6), dpi=140).add_axes((0.19, 0.15, 0.77, 0.81))
     axes.set_xlabel(x_label, parse_math=False)
     axes.set_ylabel(y_label, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)

@@ -9,7 +9,6 @@ from torch import Tensor
 from hrn import progress
 from hrn.config import Config
 from hrn.data.collection import Collection
-from hrn.errors import HrnError
 from hrn.inference.embedding import embed
 from hrn.models.backbone import Backbone
 from hrn.models.model import Experience, Model
@@ -41,8 +40,6 @@ def fit_model(
     """Train on the train split; calibrate on the val split and on folds of the train split."""
     train, tree = collection.split("train"), collection.tree
     val = _sample(collection.split("val"), config.seed)
-    if tree.at_leaf(train.nodes).sum() < 2:
-        raise HrnError("Fewer than two training photos have a leaf label. Lower --relabel.")
     everything = torch.arange(len(train))
     folds = [] if tree.at_leaf(val.nodes).sum() >= ENOUGH_TRIALS else _folds(train, config)
     torch.manual_seed(config.seed)

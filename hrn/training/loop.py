@@ -73,6 +73,8 @@ def train_epochs(
                 step(inputs, labels[number], factor)
                 advance(1)
             model.eval()
+            if whole:  # each process's batch norms have seen other photos
+                distributed.adopt_first(b for b in model.buffers() if b.is_floating_point())
             loss, accuracy = (total / steps for total in step.take_totals())
             if not math.isfinite(loss):
                 raise HrnError(

@@ -53,6 +53,7 @@ def train(
         refuse_existing(Path(out))
     config, device = resolve(**(_resumed_settings(run, settings) if run else settings))
     full = read_photos(config, **in_memory)
+    collection = as_training_sees(full, config)
     backbone = pretrained_backbone(config)
     with ExitStack() as stack, devices.explaining_memory():
         if distributed.rank() == 0:
@@ -60,7 +61,6 @@ def train(
             stack.enter_context(_writing(run, config, full))
         run = distributed.from_first(run)
         assert run is not None
-        collection = as_training_sees(full, config)
         log.info(_introduction(collection, config, device))
         fit = fit_model(collection, config, backbone, device, Checkpoint(run.resume))
         assessment = assess(fit.model, collection.split("test"))
@@ -72,7 +72,7 @@ def train(
 def _run_to_resume(out: str | Path | None, settings: dict[str, Any]) -> Run | None:
     """None where a run was stopped before it wrote anything, and can simply start again."""
     run = Run.newest(finished=False) if out is None else Run(Path(out))
-    if run is not None and (run.config.exists() or run.resume.exists()):
+    if run is not None and (run.is_finished or run.resume.exists()):
         return run
     if "data" not in settings and "dataset" not in settings:
         raise HrnError(f"There is no run to resume in {out or RUNS}. Start one without --resume.")

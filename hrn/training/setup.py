@@ -12,7 +12,7 @@ from hrn.config import RECIPES, Config, recipe_defaults
 from hrn.data.collection import Collection
 from hrn.data.read import read_collection
 from hrn.data.relabel import relabel, settle_single_leaves
-from hrn.errors import unknown
+from hrn.errors import HrnError, unknown
 from hrn.models.methods import method_named
 
 
@@ -44,6 +44,10 @@ def read_photos(config: Config, **in_memory: Any) -> Collection:
 def as_training_sees(collection: Collection, config: Config) -> Collection:
     """The photos after relabelling. The labels that it hides go no further than this."""
     coarser = relabel(collection, config.relabel, config.seed, config.degrade)
+    if coarser.tree.at_leaf(coarser.split("train").nodes).sum() < 2:
+        raise HrnError(
+            "Fewer than two training photos have a leaf label. Label more, or lower --relabel."
+        )
     return settle_single_leaves(coarser) if coarser.complete and not config.spatial else coarser
 
 

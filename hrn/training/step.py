@@ -19,7 +19,7 @@ from hrn.taxonomy import ROOT
 
 _STEPS_BEFORE_CAPTURE = 3
 """Plain steps that let cuDNN pick its kernels and the optimiser make its state."""
-_PHOTOS_THAT_REPAY_COMPILING = 150_000
+PHOTOS_THAT_REPAY_COMPILING = 150_000
 
 Augment = Callable[[Tensor], Tensor]
 
@@ -60,7 +60,7 @@ class Step:
         self._objective: nn.Module = Objective(model, augment)
         if shared:
             self._objective = DistributedDataParallel(self._objective, find_unused_parameters=True)
-        elif whole and photos_to_see >= _PHOTOS_THAT_REPAY_COMPILING and _can_compile(self.device):
+        elif whole and photos_to_see >= PHOTOS_THAT_REPAY_COMPILING and _can_compile(self.device):
             self._objective.compile(dynamic=False)
         self._optimizer = _optimizer(model, config, self.device if self._captures else None)
         half = whole and devices.fast_dtype(self.device) == torch.float16

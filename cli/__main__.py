@@ -1,0 +1,5 @@
+"""`python -m hrn_cli`, which is what torchrun starts."""
+
+from .main import main
+
+main()

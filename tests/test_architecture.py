@@ -1,0 +1,58 @@
+"""Imports run one way, and the library never prints."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PACKAGES = {
+    "hierarchies": "hrn_hierarchies",
+    "hrn": "hrn",
+    "evaluation": "hrn_evaluation",
+    "cli": "hrn_cli",
+}
+LAYERS = [
+    "hrn_hierarchies",
+    "hrn",  # the files directly in it: tree, settings, devices, errors
+    "hrn.data",
+    "hrn.models",
+    "hrn.scoring",
+    "hrn.inference",
+    "hrn.training",
+    "hrn.graphs",
+    "hrn_evaluation",
+    "hrn_cli",
+]
+
+
+def layer(module):
+    """The position in LAYERS, or -1 for another library."""
+    return max(
+        (at for at, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}.")), default=-1
+    )
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", PACKAGES)
+def test_no_module_imports_a_later_layer(folder):
+    upward = [
+        (path.name, imported)
+        for path in (ROOT / folder).rglob("*.py")
+        for own in [".".join([PACKAGES[folder], *path.relative_to(ROOT / folder).parts[:-1]])]
+        for imported in imports(path)
+        if layer(imported) > layer(own)
+    ]
+    assert upward == []
+
+
+def test_the_library_leaves_the_terminal_to_the_command_line():
+    used = {name.split(".")[0] for path in (ROOT / "hrn").rglob("*.py") for name in imports(path)}
+    assert "torch" in used and not used & {"rich", "typer"}
