@@ -17,7 +17,7 @@ _METHODS: list[dict[str, Any]] = [
 ]
 _GNN, _EGNN = ({"siblings": True, "method": method} for method in ("gnn", "egnn"))
 _HIDDEN = {"shots": 5, "labelled": 1}
-_SHORT = {"backbone": "conv4", "shots": 5, "queries": 15, "steps": 150, "batch_size": 1}
+_SHORT = {"backbone": "conv4", "shots": 5, "queries": 15, "steps": 100, "batch_size": 1}
 
 TABLES: dict[str, list[dict[str, Any]]] = {
     "main": [

@@ -5,22 +5,22 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
 from hrn.data.paths import user_path
 from hrn.data.spreadsheet import UNNAMED, read_sheet
 from hrn.errors import HrnError
+from hrn.progress import log
 from hrn.taxonomy import SEPARATOR, Taxonomy, name_key
 
 _NAME_HEADERS = ("leaf", "label", "name")
 _WORDS = {"yes": "1", "true": "1", "no": "0", "false": "0"}
 _MISSING = ("", "na", "n/a", "nan", "null", "#n/a")
+_NUMBER_START = re.compile(r"[+\-\u2212]?[.,]?\d")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d*,\d+(e[+-]?\d+)?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
-def read_attributes(source: str | Path | pd.DataFrame, tree: Taxonomy) -> dict[int, Tensor]:
+def read_attributes(source: str | Path | pd.DataFrame, tree: Taxonomy) -> dict[int, np.ndarray]:
     """Each described leaf's [A] attributes, by node. Rows for other leaves are passed over.
 
     An empty cell takes its column's mean over the described leaves.
@@ -37,10 +37,11 @@ def read_attributes(source: str | Path | pd.DataFrame, tree: Taxonomy) -> dict[i
             f"{place}: no row names a leaf of the model, such as '{tree.name(tree.leaves[0])}'. "
             "Put the leaves' names in the first column."
         )
-    numbers = _numbers(cells.loc[list(rows.values())], place).dropna(axis=1, how="all")
+    cells = _without_remarks(cells.loc[list(rows.values())], place)
+    numbers = _numbers(cells, place).dropna(axis=1, how="all")
     if not (numbers.nunique() > 1).any():
         raise HrnError(f"{place}: no column tells the leaves apart. Add columns of numbers.")
-    values = torch.tensor(numbers.fillna(numbers.mean()).to_numpy(np.float32))
+    values = numbers.fillna(numbers.mean()).to_numpy(np.float32)
     return dict(zip(rows, values, strict=True))
 
 
@@ -76,6 +77,16 @@ def _rows_by_leaf(names: pd.DataFrame, tree: Taxonomy, place: str) -> dict[int, 
                 f"'{tree.name(leaves[0])}'. Keep one."
             )
     return rows
+
+
+def _without_remarks(cells: pd.DataFrame, place: str) -> pd.DataFrame:
+    """Leave out the columns in which no cell even begins like a number."""
+    numeric = cells.map(lambda cell: cell.lower() in _WORDS or bool(_NUMBER_START.match(cell)))
+    useful = numeric.any().to_numpy(bool)
+    if not useful.all():
+        names = ", ".join(f"'{name}'" for name in cells.columns[~useful])
+        log.warning(f"{place}: columns without numbers are not used: {names}.")
+    return cells.loc[:, useful]
 
 
 def _numbers(cells: pd.DataFrame, place: str) -> pd.DataFrame:

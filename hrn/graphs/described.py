@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from torch.nn import functional as F
 from hrn.errors import HrnError
 from hrn.graphs.attributes import read_attributes
 from hrn.graphs.class_graph import FROM_ATTRIBUTES, Classes
-from hrn.graphs.graft import after_neck, grown_tree, prototypes_in, renumbering
+from hrn.graphs.graft import after_neck, grown_tree, prototypes_in
+from hrn.graphs.inheritance import renumbering
 from hrn.graphs.teacher import mean_direction, own_prototype
 from hrn.models.model import Model
 from hrn.progress import log
@@ -51,7 +53,7 @@ def described_prototypes(
         )
     shots = len(photos[0])
     looks = _looks(model, whole, paths, photos)[nodes] if shots else None
-    table = torch.stack([described[node] for node in nodes.tolist()])
+    table = torch.from_numpy(np.stack([described[node] for node in nodes.tolist()]))
     torch.manual_seed(model.config.seed)
     made = FROM_ATTRIBUTES[method](
         Classes(tree, table, prototypes_in(whole, model)[nodes], seen, looks)

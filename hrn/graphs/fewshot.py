@@ -51,6 +51,8 @@ def fewshot(
     # Classes are held out and not photos, so the data's own split has no part to play.
     whole = {} if "dataset" in shared else {"test_fraction": 0.0}
     common, device = resolve(**shared, **whole, recipe="frozen")
+    if common.backbone == CONV4 and "image_size" in shared:
+        log.warning(f"--image-size does not apply: Conv-4 takes {conv4.VIEW.size} px.")
     collection = _leaf_photos(read_photos(common, **in_memory))
     config, split = _deal(collection, config, common.seed)
     train, val = (Sampler(collection.nodes, pools, config.shape()) for pools in split[:2])

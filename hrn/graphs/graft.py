@@ -1,6 +1,6 @@
 """A model for a tree with more leaves, made from the old model and no old photo.
 
-Every way of adding a leaf ends here, with a prototype for it. The head is fitted again through
+Every way of adding a leaf ends here, with a prototype for it. Its weights are fitted through
 the one training loop, so any method of any recipe can be extended.
 """
 
@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from hrn.config import Config
 from hrn.graphs.anchors import anchors_of
+from hrn.graphs.inheritance import Inheritance, renumbering
 from hrn.graphs.replay import Replay, replay
 from hrn.models.calibration import Calibration
 from hrn.models.head import Head
@@ -26,8 +27,10 @@ from hrn.training.loop import train_epochs
 from hrn.training.memory import EXEMPLARS_PER_LEAF
 from hrn.training.sources import FeatureSource
 
-_WITHOUT_NECK = {"steps": 150, "learning_rate": 1e-3}
-"""Unwhitened features have no nearest-prototype start that is as good, and need a longer fit."""
+_RATE = 2e-3
+_STEPS = 40
+_STEPS_WITHOUT_NECK = 150
+"""On features that are not whitened, the nearest prototype is a poorer start."""
 _MOST_PROBES = 1024
 _REACH = 5
 """How far the logarithm of the sharpness, and the unlisted leaves' logit, may move."""
@@ -43,11 +46,6 @@ class NewLeaf(NamedTuple):
 
 def grown_tree(tree: Taxonomy, paths: Sequence[NodePath]) -> Taxonomy:
     return Taxonomy(tree.levels, [*tree.paths, *paths])
-
-
-def renumbering(old: Taxonomy, new: Taxonomy) -> Tensor:
-    """[N] where each node of `old` is in `new`."""
-    return torch.tensor([new.index(path) for path in old.paths])
 
 
 def prototypes_in(tree: Taxonomy, model: Model) -> Tensor:
@@ -83,41 +81,27 @@ def graft(model: Model, leaves: Sequence[NewLeaf]) -> Model:
     owners = torch.cat([moved[anchors.leaves], experience.exemplar_nodes])
     lesson = replay(tree, prototypes, points, owners, len(anchors.leaves) + len(fresh_nodes))
     network = Network(tree, model.config, model.network.backbone).to_device(model.network.device)
-    _inherit(network.head, model.network.head)
-    _fit(network, lesson)
+    _fit(network, model.network, lesson)
     calibration = Calibration(len(tree.levels), prototypes)
     calibration.gates.copy_(model.calibration.gates)
     calibration.load_state_dict(_matching(model, network.head, moved), strict=False)
     return Model(network, calibration.to(network.device), experience)
 
 
-def _inherit(head: Head, old: Head) -> None:
-    """Take over the neck. The method starts afresh, so that many extensions add up no drift.
-
-    Without a neck, the method's own layers shape the features. Then it keeps all that the new
-    nodes do not reshape.
-    """
-    head.neck.load_state_dict(old.neck.state_dict())
-    if old.method.config.spatial:
-        shapes = {name: tensor.shape for name, tensor in head.state_dict().items()}
-        same = {name: t for name, t in old.state_dict().items() if t.shape == shapes.get(name)}
-        head.load_state_dict(same, strict=False)
-
-
-def _fit(network: Network, lesson: Replay) -> None:
+def _fit(network: Network, old: Network, lesson: Replay) -> None:
+    """Learn the new nodes' weights. The old ones stay: they saw photos that the lesson lacks."""
     head, source = network.head, FeatureSource(lesson.points, network.device)
+    inheritance = Inheritance(head, old.head, network.tree, old.tree)
+    inheritance.pass_on()  # a method may start from what its hidden layers make of the points
     with torch.no_grad():
         head.method.prepare(source.__getitem__, lesson.targets)
     rows = torch.arange(len(lesson.points))
+    steps = _STEPS_WITHOUT_NECK if network.config.spatial else _STEPS
+    schedule = Config(seed=network.config.seed, steps=steps, learning_rate=_RATE)
     neck, head.neck = head.neck, nn.Identity()  # the points have passed it already
-    train_epochs(head, source, rows, lesson.targets, _schedule(network))
+    with inheritance.held():
+        train_epochs(head, source, rows, lesson.targets, schedule)
     head.neck = neck
-
-
-def _schedule(network: Network) -> Config:
-    """How the frozen recipe fits this method's head. The model's own epochs were for its photos."""
-    settings = network.head.method.defaults | (_WITHOUT_NECK if network.config.spatial else {})
-    return Config.from_dict(settings | {"seed": network.config.seed})
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from hrn.models.model import Model
 from hrn.progress import log
 from hrn.runs import RUNS
 
-_EMPHASIS = 0.5
+_EMPHASIS = 1.0
 _NOISE = 0.3
 _QUERIES = 256
 _QUERIES_AT_ONCE = 32

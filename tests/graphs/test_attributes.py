@@ -28,6 +28,7 @@ def read(source):
         "size,family,species,black\n1.5,Crows,Rook,TRUE\n0.25,Crows,Jay,FALSE\n",
         "Traits\n\nleaf;size;black\nRook;1,5;1\nJay;0,25;0\n",
         ",species,size,black\n0,Rook,1.5,1\n1,Jay,0.25,0\n",
+        "leaf,size,notes,black\nRook,1.5,seen 3 times,1\nJay,0.25,,0\n",
         ",size,black\nRook,1.5,1\nJay,0.25,0\n",
     ],
 )

@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from hrn.config import Config
 from hrn.graphs import graft as grafting
-from hrn.graphs.graft import NewLeaf, graft, renumbering
+from hrn.graphs.graft import NewLeaf, graft
+from hrn.graphs.inheritance import renumbering
 from hrn.graphs.replay import replay
 from hrn.graphs.teacher import own_prototype
 from hrn.models.backbone import pretrained_backbone
@@ -13,9 +15,12 @@ from hrn.models.calibration import Calibration
 from hrn.models.method import METHODS
 from hrn.models.model import Experience, Model
 from hrn.models.network import Network
+from hrn.models.targets import Targets
 from hrn.taxonomy import ROOT, Taxonomy
 from hrn.training.head_fit import HeadFitter
+from hrn.training.loop import train_epochs
 from hrn.training.setup import resolve
+from hrn.training.sources import FeatureSource
 
 OLD = Taxonomy("ofs", [(o, f, s) for o in "bc" for f in "de" for s in "fg"])
 NEW = [("b", "d", "a"), ("a", "x", "y")]
@@ -29,13 +34,16 @@ def photos(blobs, width, seed):
 
 
 def old_model(blobs, backbone, **settings):
-    """A model of `OLD`. Under the paper recipe its head is left untrained."""
+    """A model of `OLD`, whose head is fitted on made-up features."""
     config, device = resolve(backbone=backbone, image_size=64, device="cpu", **settings)
     network = Network(OLD, config, pretrained_backbone(config))
     features, leaves = photos(blobs, network.feature_width, seed=0)
     known = torch.isin(leaves, moved := renumbering(OLD, WHOLE))
     features, leaves = features[known], torch.searchsorted(moved, leaves[known])
-    if not config.spatial:
+    if config.spatial:
+        lesson = FeatureSource(features, device), torch.arange(80), Targets.as_given(leaves)
+        train_epochs(network.head, *lesson, Config(steps=20, learning_rate=3e-3))
+    else:
         head_config = config.for_head(network.head.method.defaults)
         fitter = HeadFitter(OLD, features, leaves, True, head_config, device)
         network.head = fitter.fit(torch.arange(len(leaves))).head
@@ -69,13 +77,23 @@ def test_every_method_learns_the_new_leaves_and_keeps_the_old(name, blobs, tiny_
     ("name", "recipe"), [("hrn", "finetune"), ("hrn", "paper"), ("flat", "paper")]
 )
 def test_other_recipes_keep_their_features(name, recipe, blobs, tiny_resnet, monkeypatch):
-    monkeypatch.setitem(grafting._WITHOUT_NECK, "steps", 5)
+    if name == "hrn":  # whose blocks are slow at the paper's sizes
+        monkeypatch.setattr(grafting, "_STEPS_WITHOUT_NECK", 15)
     before = old_model(blobs, tiny_resnet, method=name, recipe=recipe)
     weights = {key: value.clone() for key, value in before.state_dict().items()}
     after, pixels = grown(before, blobs), 255 * torch.rand(2, 3, 64, 64)
     assert torch.equal(after.network.embed(pixels), before.network.embed(pixels))
     assert all(torch.equal(value, before.state_dict()[key]) for key, value in weights.items())
     assert accuracy(after, blobs) > 0.9
+
+
+@pytest.mark.parametrize("recipe", ["frozen", "paper"])
+def test_hrns_outputs_for_the_old_nodes_do_not_change(recipe, blobs, tiny_resnet, monkeypatch):
+    monkeypatch.setattr(grafting, "_STEPS_WITHOUT_NECK", 1)
+    before = old_model(blobs, tiny_resnet, recipe=recipe)
+    features, _ = photos(blobs, before.network.feature_width, seed=1)
+    old, new = (model.network.head(features) for model in (before, grown(before, blobs)))
+    torch.testing.assert_close(new[:, renumbering(OLD, WHOLE)], old[:, : len(OLD)])
 
 
 def test_the_model_stays_as_sure_of_itself_as_it_was(blobs, tiny_resnet):
