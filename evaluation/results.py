@@ -28,7 +28,7 @@ class Result(NamedTuple):
 def tidy(results: list[Result]) -> pd.DataFrame:
     """A row per cell, level and metric, with a column for each setting that the sweep gives."""
     asked = [key for result in results for key in result.cell.asked if key not in PHOTO_SETTINGS]
-    names = list(dict.fromkeys([*_ALWAYS, *asked, "seed"]))
+    names = list(dict.fromkeys(["dataset", *_ALWAYS, *asked, "seed"]))
     rows = []
     for result in results:
         settings = result.settings

@@ -11,8 +11,8 @@ from .results import Result
 AUPRC = "AU(PRC)"
 COLUMNS = ["figure", "method", "variant", "column", "value"]
 
-_SECTION = ("recipe", "backbone", "image_size", "degrade")
-_SHOWN_ELSEWHERE = (*_SECTION, "dataset", "method", "relabel", "seed", "device", "self_training")
+_SECTION = ("dataset", "recipe", "backbone", "image_size", "degrade")
+_SHOWN_ELSEWHERE = (*_SECTION, "method", "relabel", "seed", "device", "self_training")
 _PATHS = ("data", "taxonomy", "levels")
 """These tell rows apart if they must, but say nothing that a caption needs."""
 
@@ -29,8 +29,10 @@ class Section(NamedTuple):
 
     @property
     def title(self) -> str:
+        # A folder that is called `cars` must not pass for the benchmark.
+        origin = "" if self.settings["dataset"] else " (own photos)"
         degraded = ", degraded" if self.settings["degrade"] else ""
-        return f"{self.data}{degraded}, {self.settings['recipe']} recipe"
+        return f"{self.data}{origin}{degraded}, {self.settings['recipe']} recipe"
 
 
 def sections_of(results: list[Result]) -> list[Section]:

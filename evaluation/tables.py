@@ -50,7 +50,7 @@ def summary(figures: pd.DataFrame) -> pd.DataFrame:
 
 
 def _published(published: Published) -> list[Table]:
-    return [_table(*published)] if len(published.figures) else []
+    return [_table(*published, decimals=2)] if len(published.figures) else []
 
 
 def _note(section: Section) -> str:
@@ -71,20 +71,17 @@ def _averages(sections: list[Section]) -> pd.DataFrame:
     return per_table.groupby(keys, sort=False).mean().reset_index(name="value").assign(column=MEAN)
 
 
-def _table(title: str, note: str, figures: pd.DataFrame) -> Table:
+def _table(title: str, note: str, figures: pd.DataFrame, decimals: int = 1) -> Table:
     stats = summary(figures)
+    stats[["mean", "std"]] = (100 * stats[["mean", "std"]]).round(decimals)
     rivals = stats.groupby(["figure", "column"])["mean"]
-    shown = (100 * stats["mean"]).round(1)
-    best = (shown == (100 * rivals.transform("max")).round(1)) & (rivals.transform("size") > 1)
+    best = (stats["mean"] == rivals.transform("max")) & (rivals.transform("size") > 1)
     seeds, columns = stats["count"].max(), sorted(stats["column"].unique())
-    stats = stats.assign(
-        entry=[
-            Entry(_mean_and_spread(mean, 100 * std, count, seeds), bool(wins))
-            for mean, std, count, wins in zip(
-                shown, stats["std"], stats["count"], best, strict=True
-            )
-        ]
+    texts = (
+        _mean_and_spread(mean, spread, count, seeds, decimals)
+        for mean, spread, count in stats[["mean", "std", "count"]].itertuples(index=False)
     )
+    stats["entry"] = list(map(Entry, texts, best))
     groups = [_rows(name, group, columns) for name, group in stats.groupby("figure", sort=False)]
     header = ["%", "method", *(name if name == MEAN else f"r={name:g}" for name in columns)]
     return Table(title, note, header, groups)
@@ -99,6 +96,6 @@ def _rows(figure: str, stats: pd.DataFrame, columns: list[float | str]) -> list[
     return rows
 
 
-def _mean_and_spread(mean: float, spread: float, count: int, seeds: int) -> str:
-    text = f"{mean:.1f}±{spread:.1f}" if count > 1 else f"{mean:.1f}"
+def _mean_and_spread(mean: float, spread: float, count: int, seeds: int, decimals: int) -> str:
+    text = f"{mean:.{decimals}f}" + (f"±{spread:.{decimals}f}" if count > 1 else "")
     return text if count == seeds else f"{text} (n={count})"

@@ -57,13 +57,18 @@ def test_published_figures_name_their_data_set_and_recipe():
     assert ours.title == "cub-50, frozen recipe"
     assert theirs.title == "Published: the whole of CUB-200-2011, paper recipe"
     assert "cub-50 is only a part" in theirs.note
-    assert texts(theirs) == [["hrn", "53.0"]]
+    assert texts(theirs) == [["hrn", "53.02"]]
     whole = tables_of(results(lambda _: 0.5, "cub", relabel=0.9, degrade=True), PLAIN)[1]
-    assert "only a part" not in whole.note and texts(whole) == [["hrn", "50.1"]]
+    assert "only a part" not in whole.note and texts(whole) == [["hrn", "50.10"]]
 
 
-def test_a_users_photos_get_no_published_figures():
-    assert len(tables_of(results(lambda _: 0.5, "cub", dataset=None, data="cub"), PLAIN)) == 1
+def test_a_users_photos_never_pass_for_a_benchmark():
+    tables = tables_of(results(lambda _: 0.5, "cub", data="cub"), PLAIN)
+    assert [table.title.split(",")[0] for table in tables] == [
+        "cub",
+        "Published: the whole of CUB-200-2011",
+        "cub (own photos)",
+    ]
 
 
 def test_table_7_averages_the_tables_and_not_their_cells():
@@ -71,12 +76,12 @@ def test_table_7_averages_the_tables_and_not_their_cells():
     cars = results(lambda _: 0.2, "cars", "model", dataset="cars")
     *_, ours, theirs = tables_of(cub + cars, read_experiment("table7"))
     assert texts(ours) == [["hrn", "70.0"]]
-    assert texts(theirs) == [["hrn", "89.8"]] and texts(theirs, 1) == [["hrn", "93.7"]]
+    assert texts(theirs) == [["hrn", "89.78"]] and texts(theirs, 1) == [["hrn", "93.70"]]
 
 
 def test_table_8_quotes_the_best_reported():
     theirs = tables_of(results(lambda _: 0.5, "cub"), read_experiment("table8"))[1]
-    assert ["hrn-resnext101", "88.6"] in texts(theirs) and "own recipe" in theirs.title
+    assert ["hrn-resnext101", "88.60"] in texts(theirs) and "own recipe" in theirs.title
 
 
 @pytest.mark.parametrize("name", ["=1+1", r"[a](b) <i>|*c* $\frac & 5% _d_"])
