@@ -15,6 +15,7 @@ from hrn import progress
 from hrn.data.problems import positions_by_value
 from hrn.graphs import gcn, photo_graph
 from hrn.graphs.learned_graph import GraphSettings, train_gcn
+from hrn.graphs.suspects import Suspects
 from hrn.models.graph_losses import leaves_under
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.targets import Targets
@@ -34,6 +35,12 @@ class Proposals(NamedTuple):
     """[P] int64 a leaf under each photo's label, or `ROOT` where none is proposed."""
     confidence: np.ndarray
     """[P] from 0 to 1, and 0 where none is proposed."""
+
+    def doubting(self, suspects: Suspects) -> "Proposals":
+        """A proposal is only as sure as the label that it lies under."""
+        confidence = self.confidence.copy()
+        confidence[suspects.rows] *= 1 - suspects.doubt
+        return self._replace(confidence=confidence)
 
 
 Proposer = Callable[[HeadFitter, Targets], tuple[Tensor, Tensor]]

@@ -90,8 +90,8 @@ def refine(
             as_training_sees(everything, config).split("train", "val"), config, chosen
         )
         inferred = photos.targets(torch.arange(len(given)))
-        proposals = propose(photos, inferred, METHODS[method], given.nodes)
-    suspects = find_suspects(photos, inferred)
+        suspects = find_suspects(photos, inferred)
+        proposals = propose(photos, inferred, METHODS[method], given.nodes).doubting(suspects)
 
     table = _table(given, proposals, suspects)
     summary = _counts(given, proposals, suspects) | {"method": method}

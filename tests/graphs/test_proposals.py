@@ -73,3 +73,5 @@ def test_wrong_labels_at_any_level_are_listed_and_nothing_else(blobs):
     labels[-11:] = TREE.find("h")  # which leaves one photo of i, with no labelled one to match
     suspects = find_suspects(*fitted(features, labels))
     assert dict(zip(*suspects[:2], strict=True)) == {0: TREE.find("b"), 13: TREE.find("c")}
+    sure = Proposals(labels, np.ones(len(labels)))
+    assert np.flatnonzero(sure.doubting(suspects).confidence <= 0.1).tolist() == [0, 13]

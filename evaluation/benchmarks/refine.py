@@ -1,0 +1,128 @@
+"""`hrn refine` against the truth of the training photos, and its memory on very many photos."""
+
+import argparse
+import resource
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hrn.data.collection import Collection
+from hrn.data.relabel import relabel
+from hrn.graphs.contact_sheet import write_contact_sheet
+from hrn.graphs.proposals import METHODS, PHOTO_SETTINGS, by_graph, has_a_choice, propose
+from hrn.graphs.refine import embedded
+from hrn.graphs.suspects import find_suspects
+from hrn.taxonomy import ROOT
+from hrn.training.head_fit import HeadFitter
+from hrn.training.setup import as_training_sees, resolve
+
+from .common import photos, show
+from .scenarios import quarter_of_leaves, unlisted_leaves
+
+Row = dict[str, Any]
+
+_RATIO = 0.9
+_SWAPPED = 0.05
+_MANY = 100_000
+_RIVALS = METHODS | {
+    "learned-graph, dense rows": partial(by_graph, settings=PHOTO_SETTINGS, dense=True)
+}
+
+
+def proposals(truth: Collection, seed: int) -> Iterator[Row]:
+    """With nine leaf labels in ten hidden: how many are found, and where the mistakes stand."""
+    given = relabel(truth, _RATIO, seed)
+    hidden, fitter = has_a_choice(truth.tree, given.nodes), _fitter(given, seed)
+    inferred = fitter.targets(torch.arange(len(given)))
+    suspects = find_suspects(fitter, inferred)
+    for name, method in _RIVALS.items():
+        leaves, confidence = propose(fitter, inferred, method, given.nodes).doubting(suspects)
+        wrong = (leaves != truth.nodes)[hidden][np.argsort(confidence[hidden], kind="stable")]
+        yield {
+            "case": name,
+            "right": 100 * (1 - wrong.mean()),
+            "mean confidence": 100 * confidence[hidden].mean(),
+            "mistakes in the least sure fifth": 100 * wrong[: len(wrong) // 5].sum() / wrong.sum(),
+        }
+
+
+def swaps(truth: Collection, seed: int) -> Iterator[Row]:
+    """How many labels that were swapped for a sibling's are listed as suspects."""
+    tree, nodes, rng = truth.tree, truth.nodes, np.random.default_rng(seed)
+    with_siblings = np.flatnonzero(has_a_choice(tree, tree.parent[nodes]))
+    swapped = rng.permutation(with_siblings)[: round(_SWAPPED * len(nodes))]
+    for row in swapped:
+        family = tree.leaves[tree.parent[tree.leaves] == tree.parent[nodes[row]]]
+        nodes[row] = rng.choice(family[family != nodes[row]])
+    fitter = _fitter(replace(truth, table=truth.table.assign(node=nodes)), seed)
+    listed = find_suspects(fitter, fitter.targets(torch.arange(len(nodes)))).rows
+    found = np.isin(listed, swapped).sum()
+    yield {"case": "swaps", "swapped": len(swapped), "listed": len(listed), "found": found}
+
+
+def unlisted(truth: Collection, seed: int) -> Iterator[Row]:
+    """With a quarter of the leaves gone from the tree, which photos are left without a proposal."""
+    given = unlisted_leaves(truth, seed)
+    is_gone = np.isin(truth.nodes, quarter_of_leaves(truth.tree, seed))
+    fitter = _fitter(given, seed)
+    inferred = fitter.targets(torch.arange(len(given)))
+    none = propose(fitter, inferred, METHODS["self-training"], given.nodes).leaves == ROOT
+    yield {
+        "case": "no proposal",
+        "unlisted leaves": 100 * none[is_gone].mean(),
+        "listed leaves": 100 * none[~is_gone & ~given.tree.at_leaf(given.nodes)].mean(),
+    }
+
+
+def memory(truth: Collection, seed: int) -> Iterator[Row]:
+    """All that follows embedding, on noisy copies of the features. The peak is the process's."""
+    rows = np.resize(np.arange(len(truth)), _MANY)
+    given, few = relabel(truth.select(rows), _RATIO, seed), _fitter(truth, seed)
+    features = torch.cat([_noisy(few.features[some]) for some in np.array_split(rows, 100)])
+    fitter = HeadFitter.of(given, features, few.config, few.device)
+    inferred = fitter.targets(torch.arange(_MANY))
+    suspects = find_suspects(fitter, inferred)
+    for name in ("self-training", "learned-graph"):
+        found = propose(fitter, inferred, METHODS[name], given.nodes)
+        with tempfile.TemporaryDirectory() as folder:
+            write_contact_sheet(Path(folder) / "sheet.html", given, fitter, found, suspects, name)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        yield {"case": name, "peak GB": peak * (1 if sys.platform == "darwin" else 1024) / 1e9}
+
+
+def _noisy(features: Tensor) -> Tensor:
+    return features + 0.3 * features.std(dim=0) * torch.randn_like(features)
+
+
+def _fitter(given: Collection, seed: int) -> HeadFitter:
+    config, device = resolve(recipe="frozen", seed=seed)
+    return embedded(as_training_sees(given, config), config, device)
+
+
+def main() -> None:
+    tables = {table.__name__: table for table in (proposals, swaps, unlisted, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=tables)
+    parser.add_argument("data", nargs="+", help="benchmarks' names, label tables or folders")
+    parser.add_argument("--seeds", type=int, default=3)
+    asked = parser.parse_args()
+    collections = [photos(data).split("train") for data in asked.data]
+    rows = (
+        {"data": truth.name} | row
+        for truth, seed in product(collections, range(asked.seeds))
+        for row in tables[asked.table](truth, seed)
+    )
+    show(rows, by=["data", "case"])
+
+
+if __name__ == "__main__":
+    main()
