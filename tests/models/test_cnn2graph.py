@@ -60,7 +60,7 @@ def test_logits_are_those_of_one_photo_and_one_head_at_a_time(name, aggregator, 
     for photo, outputs in zip(FEATURES, head(FEATURES), strict=True):
         parts = [slow_message(head, photo, vectors, at) for at, vectors in enumerate(sets)]
         if self_loop:
-            parts = [head.own_message(photo[None])[0], *(0.2 * part for part in parts)]
+            parts = [head.own_message(photo[None])[0], *(0.1 * part for part in parts)]
         if aggregator == "max":
             joined = torch.stack(parts).amax(dim=0)
         elif name == "cnn2gnn":

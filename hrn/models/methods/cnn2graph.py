@@ -23,7 +23,7 @@ from hrn.taxonomy import ROOT, Taxonomy
 
 _MOST_TRIPLETS = 2**27
 """Each of the triplet loss's few tensors then takes half a gigabyte."""
-_MESSAGE_WEIGHT = 0.2
+_MESSAGE_WEIGHT = 0.1
 """Beside a photo's own features. At 1, the accidents of single anchors cost a point of accuracy."""
 
 
@@ -179,7 +179,7 @@ class CNN2Graph(Attending):
 class CNN2Transformer(CNN2Graph):
     """Cross-attention. The messages are concatenated and mapped back to the features' width."""
 
-    defaults: ClassVar = {"learning_rate": 1e-3, "steps": 40}
+    defaults: ClassVar = {"learning_rate": 2e-3, "steps": 40}
 
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
         super().__init__(tree, width, config)
