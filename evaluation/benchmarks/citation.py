@@ -5,7 +5,7 @@ none), `edges` [E, 2] and the Planetoid split as the index arrays `train`, `val`
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -27,6 +27,7 @@ SETTINGS = {
     "citeseer": GraphSettings(learned_share=0.7, learning_rate=0.01, dropout=0.8),
 }
 _UNIT_ROWS = {"citeseer"}
+_TOP = 300
 
 
 class Citations(NamedTuple):
@@ -46,7 +47,12 @@ class Citations(NamedTuple):
         return cls(features, gcn.input_graph(arrays.pop("edges").T, len(features)), **arrays)
 
 
-def selected_topics(papers: Citations, settings: GraphSettings, seed: int) -> Tensor:
+def selected_topics(
+    papers: Citations,
+    settings: GraphSettings,
+    seed: int,
+    rebuild: Callable[[Tensor], gcn.Graph] = gcn.cosine_graph,
+) -> Tensor:
     """[V] the predictions of the epoch that the authors' rule picks on the validation papers."""
     topics = [[f"{topic:04}"] for topic in range(int(papers.labels[papers.train].max()) + 1)]
     index = TreeIndex(Taxonomy(["topic"], topics))
@@ -54,7 +60,7 @@ def selected_topics(papers: Citations, settings: GraphSettings, seed: int) -> Te
     known[papers.train] = papers.labels[papers.train]
     truth, everything = papers.labels[papers.val], torch.arange(len(known))
     best_accuracy, best_loss = -1.0, torch.inf
-    epochs = train_gcn(papers.features, papers.graph, index, known, settings, seed)
+    epochs = train_gcn(papers.features, papers.graph, index, known, settings, seed, rebuild)
     for number, epoch in enumerate(epochs):
         # The rule waits for the first rebuilt graph, which a plain GCN never has.
         if number < settings.period and settings.learned_share:
@@ -67,14 +73,23 @@ def selected_topics(papers: Citations, settings: GraphSettings, seed: int) -> Te
     return selected
 
 
+def _top_rows(hidden: Tensor) -> gcn.Graph:
+    return gcn.sparse_graph(gcn.nearest_edges(hidden, _TOP), len(hidden))
+
+
 def _accuracy(predicted: Tensor, labels: Tensor, rows: Tensor) -> float:
     return 100 * (predicted[rows] == labels[rows]).float().mean().item()
 
 
 def measure(path: Path, seeds: int) -> Iterator[dict[str, Any]]:
     papers, learned = Citations.read(path), SETTINGS[path.stem]
-    for network, settings in {"plain GCN": learned.plain(), "learned graph": learned}.items():
-        runs = [selected_topics(papers, settings, seed) for seed in range(seeds)]
+    networks: dict[str, tuple[GraphSettings, Callable[[Tensor], gcn.Graph]]] = {
+        "plain GCN": (learned.plain(), gcn.cosine_graph),
+        "learned graph": (learned, gcn.cosine_graph),
+        f"learned graph, top {_TOP} a row": (learned, _top_rows),
+    }
+    for network, (settings, rebuild) in networks.items():
+        runs = [selected_topics(papers, settings, seed, rebuild) for seed in range(seeds)]
         val, test = (
             [_accuracy(predicted, papers.labels, rows) for predicted in runs]
             for rows in (papers.val, papers.test)

@@ -73,12 +73,9 @@ def train_gcn(
     torch.manual_seed(seed)
     network = _Network(features, graph, index, settings).to(features.device)
     layers = [*network.first.parameters(), *network.second.parameters()]
-    optimizer = torch.optim.Adam(
-        [{"params": layers}, {"params": network.triple.parameters(), "lr": settings.centre_rate}],
-        settings.learning_rate,
-        weight_decay=settings.weight_decay,
-        fused=True,
-    )
+    rate, decay = settings.learning_rate, settings.weight_decay
+    optimizer = torch.optim.Adam(layers, rate, weight_decay=decay, fused=True)
+    optimizer.add_param_group({"params": network.triple.parameters(), "lr": settings.centre_rate})
     # The first layer has no dropout, so one pass ends an epoch and starts the next.
     hidden, current = network.hidden(), graph
     for epoch in range(1, settings.epochs + 1):
