@@ -50,6 +50,8 @@ class Config:
     label_smoothing: float = 0.0
     noise: float = 1.0
     """Noise added to features in training, as a multiple of their spread within a leaf."""
+    shrinkage: float = 0.06
+    """How far that spread is taken for a sphere, in the neck and in self-training."""
     drop_path: float = 0.0
 
     aggregator: str = "concat"
@@ -126,8 +128,17 @@ _FINETUNE = {
     "weight_decay": 0.05,
     "label_smoothing": 0.1,
     "drop_path": 0.1,
+    "noise": 0.0,
+    # Tuned features lie closer together on the training photos than they will on new ones.
+    "shrinkage": 0.5,
 }
-_FINETUNE_FURTHER = {"epochs": 20, "learning_rate": 1e-3, "backbone_rate": 1e-4, "drop_path": 0.0}
+_FINETUNE_FURTHER = {
+    "epochs": 20,
+    "learning_rate": 1e-3,
+    "backbone_rate": 1e-4,
+    "drop_path": 0.0,
+    "shrinkage": 0.9,
+}
 _PAPER = {
     "backbone": "resnet50.tv_in1k",
     "image_size": 448,
@@ -168,6 +179,7 @@ _RANGES = {
     "weight_decay": (0, 1),
     "label_smoothing": (0, 1),
     "noise": (0, 100),
+    "shrinkage": (0.001, 1),
     "anchors": (1, 100),
     "proxies": (1, 100),
     "drop_path": (0, 0.9),

@@ -10,7 +10,7 @@ import torch
 
 from hrn.inference.assessment import assess
 from hrn.models.methods.hrn import HRN
-from hrn.training import fit, self_training, whitening
+from hrn.training import fit, self_training
 
 from .common import arguments, frozen_model, photos, show
 
@@ -44,7 +44,7 @@ def variants() -> dict[str, tuple[dict[str, Any], list[Any]]]:
             {},
             [patch.object(self_training, "chance_listed", _all_listed)],
         ),
-        "no whitening": ({}, [patch.object(whitening, "SHRINKAGE", 1)]),
+        "no whitening": ({"shrinkage": 1}, []),
         "no start at the prototypes": ({"learning_rate": 3e-3, "steps": 60}, [from_zero]),
         "class token only": ({}, [_class_token_only()]),
     }

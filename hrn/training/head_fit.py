@@ -57,7 +57,9 @@ class HeadFitter:
         labels = torch.full_like(self.labels, ROOT).index_copy(0, rows, self.labels[rows])
         if not self.config.self_training:
             return Targets.as_given(labels)
-        return infer_leaves(self.tree, self.space.points, labels, rows, self.complete)
+        return infer_leaves(
+            self.tree, self.space.points, labels, rows, self.complete, self.config.shrinkage
+        )
 
     @torch.no_grad()
     def prototypes(self, head: Head, targets: Targets) -> Tensor:
@@ -66,11 +68,14 @@ class HeadFitter:
         return leaf_prototypes(index, lambda rows: head.neck(self.source[rows]), labels)
 
     def fit(self, rows: Tensor, checkpoint: Checkpoint | None = None) -> FittedHead:
-        targets = self.targets(rows)
+        return self.learn(self.targets(rows), checkpoint)
+
+    def learn(self, targets: Targets, checkpoint: Checkpoint | None = None) -> FittedHead:
         torch.manual_seed(self.config.seed)
         head = Head(self.tree, self.features.shape[1], self.config).to(self.device)
         assert isinstance(head.neck, Neck)
-        shape_neck(head.neck, self.space, fit_gaussians(self.tree, self.space.points, targets))
+        gaussians = fit_gaussians(self.tree, self.space.points, targets, self.config.shrinkage)
+        shape_neck(head.neck, self.space, gaussians)
         with torch.no_grad():
             head.method.prepare(lambda some: head.neck(self.source[some]), targets)
         teaching = targets.teaching_rows(self.tree, head.method.leaves_only)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hrn.config import Config
 from hrn.data.problems import positions_by_value
 from hrn.models.targets import CANDIDATES, Targets
 from hrn.taxonomy import ROOT, Taxonomy
@@ -34,15 +35,24 @@ class _Pool(NamedTuple):
     """[m] photos labelled with those leaves, thinned in the same proportion as `rows`."""
 
 
-def fit_gaussians(tree: Taxonomy, points: Tensor, targets: Targets) -> Gaussians:
+def fit_gaussians(
+    tree: Taxonomy, points: Tensor, targets: Targets, shrinkage: float = Config.shrinkage
+) -> Gaussians:
     """The leaves' Gaussians, from given leaf labels and inferred ones."""
     weights = targets.weights.clone()
     weights[torch.from_numpy(tree.at_leaf(targets.given.numpy())), 0] = 1
-    return Gaussians.fit(points, _columns(tree, targets.leaves), weights, len(tree.leaves))
+    return Gaussians.fit(
+        points, _columns(tree, targets.leaves), weights, len(tree.leaves), shrinkage
+    )
 
 
 def infer_leaves(
-    tree: Taxonomy, points: Tensor, labels: Tensor, rows: Tensor, complete: bool
+    tree: Taxonomy,
+    points: Tensor,
+    labels: Tensor,
+    rows: Tensor,
+    complete: bool,
+    shrinkage: float = Config.shrinkage,
 ) -> Targets:
     """Targets for the photos at `rows`, by expectation-maximisation on `points` [P, D].
 
@@ -53,7 +63,7 @@ def infer_leaves(
     pools = list(_pools(tree, labels.numpy(), rows.numpy()))
     listed = [torch.ones(len(pool.rows)) for pool in pools]
     for round_number in range(ROUNDS if pools else 0):
-        gaussians = fit_gaussians(tree, points, targets)
+        gaussians = fit_gaussians(tree, points, targets, shrinkage)
         if round_number == 0:
             label_counts = gaussians.counts
         if not (complete and label_counts.all()):

@@ -1,11 +1,14 @@
 """Training a whole network on photos: the finetune and paper recipes."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from hrn.config import Config
 from hrn.data.collection import Collection
 from hrn.inference.embedding import embed
+from hrn.models.head import Head
 from hrn.models.network import Network
 from hrn.models.targets import Targets
 from hrn.training.checkpoint import Checkpoint
@@ -24,18 +27,9 @@ def tune(
 ) -> History:
     """Train `network` in place, with gradients only from the photos at `rows`."""
     config, photos, everything = network.config, train.photos, torch.arange(len(train))
-    head_config = config.for_head(network.head.method.defaults)
-
-    def fitter(untouched: bool) -> HeadFitter:
-        features = embed(network, photos, cached=untouched and not config.spatial)
-        return HeadFitter.of(train, features, head_config, network.device)
-
     targets = Targets.as_given(torch.from_numpy(train.nodes))
     if not config.spatial:
-        # A random head would send large, meaningless gradients through the pretrained features.
-        fitted = fitter(untouched=True).fit(everything)
-        fitted.head.method.config = config
-        network.head, targets = fitted.head, fitted.targets
+        network.head, targets = _starting_head(network, train)
     coarse = not train.tree.at_leaf(train.nodes).all()
     revising = config.self_training and coarse
     teaching = targets.teaching_rows(train.tree, network.head.method.leaves_only and not revising)
@@ -45,14 +39,31 @@ def tune(
     def revise(epoch: int, current: Targets) -> Targets:
         if epoch not in schedule:
             return current
-        inferred = fitter(untouched=False).targets(everything) if epoch else current
-        return inferred.most_confident(schedule[epoch])
+        if epoch:
+            features = embed(network, photos, cached=False)
+            current = HeadFitter.of(train, features, config, network.device).targets(everything)
+        return current.most_confident(schedule[epoch])
 
     torch.backends.cudnn.benchmark = True
     source = PhotoSource(photos, network.backbone.view, config.spatial, network.device)
     return train_epochs(
         network, source, teaching, targets, config, revise=revise, checkpoint=checkpoint
     )
+
+
+def _starting_head(network: Network, train: Collection) -> tuple[Head, Targets]:
+    """A head that already fits the pretrained features, which a random one would tear apart."""
+    features = embed(network, train.photos, cached=True)
+    config = network.config.for_head(network.head.method.defaults)
+
+    def fitter(shrinkage: float) -> HeadFitter:
+        return HeadFitter.of(train, features, replace(config, shrinkage=shrinkage), network.device)
+
+    targets = fitter(Config.shrinkage).targets(torch.arange(len(train)))
+    # Whitening magnifies faint directions, and their gradients would swamp the backbone's.
+    head = fitter(1.0).learn(targets).head
+    head.method.config = network.config
+    return head, targets
 
 
 def _admitted_shares(config: Config, photos: int) -> dict[int, float]:

@@ -8,10 +8,8 @@ from torch.nn import functional as F
 
 from hrn.models.head import NECK_WIDTH, Neck
 
-SHRINKAGE = 0.06
-"""How far the shared covariance is pulled towards a sphere."""
 _SPHERE_PHOTOS = 30
-"""It is pulled further, as if by this many photos, which matters where labels are very few."""
+"""Beyond its shrinkage, the covariance leans to a sphere as if by this many photos."""
 _MOST_FOR_AXES = 20_000
 _ROWS_AT_ONCE = 16_384
 
@@ -50,7 +48,9 @@ class Gaussians(NamedTuple):
     """[D, D]"""
 
     @classmethod
-    def fit(cls, points: Tensor, columns: Tensor, weights: Tensor, leaves: int) -> Self:
+    def fit(
+        cls, points: Tensor, columns: Tensor, weights: Tensor, leaves: int, shrinkage: float
+    ) -> Self:
         """Photo p belongs to leaf `columns[p, k]` with `weights[p, k]`, which may be 0."""
         width = points.shape[1]
         sums, scatter = torch.zeros(leaves, width), torch.zeros(width, width)
@@ -65,7 +65,7 @@ class Gaussians(NamedTuple):
         freedom = (counts - 1).clamp(min=0).sum()
         # Points have unit length, and about half of that is usually spread within a leaf.
         variance = (scatter.trace().clamp(min=0) + 0.5) / (freedom + 1) / width
-        trust = (1 - SHRINKAGE) / (freedom + _SPHERE_PHOTOS)
+        trust = (1 - shrinkage) / (freedom + _SPHERE_PHOTOS)
         covariance = trust * scatter + (1 - trust * freedom) * variance * torch.eye(width)
         root = torch.linalg.cholesky(covariance)
         whitener = torch.linalg.solve_triangular(root, torch.eye(width), upper=False).T

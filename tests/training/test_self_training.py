@@ -6,7 +6,7 @@ from hrn.models.targets import Targets
 from hrn.taxonomy import ROOT, Taxonomy
 from hrn.training import self_training
 from hrn.training.self_training import infer_leaves
-from hrn.training.whitening import SHRINKAGE, Gaussians, Space
+from hrn.training.whitening import Gaussians, Space
 
 TREE = Taxonomy("fs", [(family, species) for family in "abc" for species in "wxyz"])
 
@@ -67,17 +67,17 @@ def test_gaussians_match_a_loop_over_the_leaves():
     torch.manual_seed(0)
     points, columns = torch.randn(6000, 4) @ torch.randn(4, 4), torch.randint(3, (6000, 1))
     points += columns
-    fitted = Gaussians.fit(points, columns, torch.ones(6000, 1), 3)
+    fitted = Gaussians.fit(points, columns, torch.ones(6000, 1), 3, 0.2)
     means = torch.stack([points[columns[:, 0] == leaf].mean(dim=0) for leaf in range(3)])
     within = (points - means[columns[:, 0]]).T.cov()
-    shrunk = within.lerp(within.trace() / 4 * torch.eye(4), SHRINKAGE)
+    shrunk = within.lerp(within.trace() / 4 * torch.eye(4), 0.2)
     torch.testing.assert_close(fitted.means, means, atol=1e-4, rtol=0)
     sphere = fitted.whitener.T @ shrunk @ fitted.whitener
     torch.testing.assert_close(sphere, torch.eye(4), atol=0.1, rtol=0)
 
 
 def test_one_photo_per_leaf_gives_a_finite_neck():
-    fitted = Gaussians.fit(torch.eye(3), torch.arange(3)[:, None], torch.ones(3, 1), 3)
+    fitted = Gaussians.fit(torch.eye(3), torch.arange(3)[:, None], torch.ones(3, 1), 3, 0.2)
     assert fitted.whitener.isfinite().all()
 
 
