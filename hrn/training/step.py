@@ -1,5 +1,6 @@
 """One training step: augment, forward, backward, update. On a modern GPU it is one CUDA graph."""
 
+import operator
 import os
 import shutil
 from collections.abc import Callable
@@ -16,9 +17,8 @@ from hrn.models.head import Head
 from hrn.models.losses import masked_mean
 from hrn.models.network import Network
 from hrn.taxonomy import ROOT
+from hrn.training.capture import Captured
 
-_STEPS_BEFORE_CAPTURE = 3
-"""Plain steps that let cuDNN pick its kernels and the optimiser make its state."""
 PHOTOS_THAT_REPAY_COMPILING = 150_000
 
 Augment = Callable[[Tensor], Tensor]
@@ -66,9 +66,7 @@ class Step:
         half = whole and devices.fast_dtype(self.device) == torch.float16
         self._scaler = torch.GradScaler(self.device.type, enabled=half)
         self._totals = torch.zeros(2, device=self.device)
-        self._calls = 0
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._batch: tuple[Tensor, ...] = ()
+        self._perform = Captured() if self._captures else operator.call
 
     def __call__(self, inputs: Tensor, labels: Tensor, rate_factor: float = 1.0) -> None:
         for group in self._optimizer.param_groups:
@@ -76,19 +74,7 @@ class Step:
                 group["lr"].fill_(rate_factor * group["full_rate"])
             else:
                 group["lr"] = rate_factor * group["full_rate"]
-        self._calls += 1
-        if not self._captures or self._calls <= _STEPS_BEFORE_CAPTURE:
-            self._run(inputs, labels)
-            return
-        if self._graph is None:
-            self._batch = inputs.clone(), labels.clone()
-            self._graph = torch.cuda.CUDAGraph()
-            self._optimizer.zero_grad()
-            with torch.cuda.graph(self._graph):
-                self._run(*self._batch)
-        for fixed, fresh in zip(self._batch, (inputs, labels), strict=True):
-            fixed.copy_(fresh)
-        self._graph.replay()
+        self._perform(self._run, inputs, labels)
 
     def take_totals(self) -> list[float]:
         """The sums of the steps' loss and accuracy since the last call."""
