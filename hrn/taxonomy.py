@@ -21,7 +21,8 @@ SEPARATOR = " > "
 
 def name_key(name: str) -> str:
     """What is left of a name without the differences that typing and file systems bring."""
-    return re.sub(r"[\s_/\-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    plain = unicodedata.normalize("NFKC", name).casefold().replace("\u2019", "'")
+    return re.sub(r"[\s_/\-]+", " ", plain).strip()
 
 
 def _path_key(path: Sequence[str]) -> NodePath:

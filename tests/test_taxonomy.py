@@ -83,3 +83,7 @@ def test_a_tree_needs_nodes_and_a_name_for_each_level():
         Taxonomy(["class"], [()])
     with pytest.raises(HrnError, match="--levels"):
         Taxonomy(["class"], [("a", "b")])
+
+
+def test_a_word_processors_apostrophe_is_the_plain_one():
+    assert Taxonomy(["species"], [["Clark's Nutcracker"]]).find("Clark\u2019s Nutcracker") == 0

@@ -7,8 +7,7 @@ import pandas as pd
 import torch
 
 from hrn.data.collection import Collection
-from hrn.inference.attended import _read as read_thumbnails
-from hrn.inference.attended import save_thumbnails
+from hrn.inference.attended import read_thumbnails, save_thumbnails
 from hrn.inference.classifier import Classifier
 from hrn.models.attending import NO_PHOTO, Attending, References
 from hrn.models.model import Model

@@ -61,7 +61,7 @@ def attended_photos(model: Model, features: Tensor, run: Run | None) -> pd.DataF
     weights = head.method.attention(head.neck(features))[0, is_photo]
     weights, best = weights.topk(min(SHOWN, len(weights)))
     leaves, rows = (field[is_photo][best].tolist() for field in references[1:])
-    names, pictures = _read(run, references, rows) or ("", None)
+    names, pictures = read_thumbnails(run, references, rows) or ("", None)
     return pd.DataFrame(
         {
             "node": list(map(model.tree.name, leaves)),
@@ -73,7 +73,7 @@ def attended_photos(model: Model, features: Tensor, run: Run | None) -> pd.DataF
     )
 
 
-def _read(
+def read_thumbnails(
     run: Run | None, references: References, rows: list[int]
 ) -> tuple[list[str], list[Image.Image]] | None:
     """The names and thumbnails of the photos at `rows`. An explanation can do without them."""

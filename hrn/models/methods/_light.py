@@ -11,12 +11,10 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from hrn.models.methods.hrn import KNEE
 from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
 from hrn.models.targets import Targets
 from hrn.models.tree_index import TreeIndex
-
-_KNEE = -2.0
-"""Where the activation bends, so that nearly all of a whitened feature passes."""
 
 
 class LightLayer(nn.Module):
@@ -30,7 +28,7 @@ class LightLayer(nn.Module):
         self.linear.load_state_dict({"weight": passing, "bias": torch.zeros(copies * width)})
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.activation(self.linear(inputs) - _KNEE) + _KNEE
+        return self.activation(self.linear(inputs) - KNEE) + KNEE
 
 
 def start_at_prototypes(

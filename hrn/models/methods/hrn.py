@@ -16,7 +16,7 @@ from hrn.taxonomy import Taxonomy
 
 BLOCK_WIDTH = 512
 
-_LIGHT_KNEE = -2.0
+KNEE = -2.0
 """Where a light block's ReLU bends. The biases on either side could move it just as well, but
 from here nearly all of a whitened feature passes, and what the heads read is centred."""
 
@@ -81,7 +81,7 @@ class HRN(Method):
 
     def combine(self, specific: list[Tensor]) -> list[Tensor]:
         """The residual sum from coarse to fine, then ReLU."""
-        knee = 0 if self.config.spatial else _LIGHT_KNEE
+        knee = 0 if self.config.spatial else KNEE
         return [(total - knee).relu() + knee for total in accumulate(specific)]
 
     def split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
