@@ -36,6 +36,11 @@ class Targets(NamedTuple):
         useful = torch.from_numpy(tree.at_leaf(given) if leaves_only else given != ROOT)
         return torch.nonzero(useful | (self.weights[:, 0] > 0))[:, 0]
 
+    def only(self, rows: Tensor) -> "Targets":
+        """The same targets at `rows`, and nothing to learn anywhere else."""
+        kept = torch.zeros_like(self.given, dtype=torch.bool).index_fill(0, rows, True)
+        return Targets(self.given.where(kept, ROOT), self.leaves, self.weights * kept[:, None])
+
     def sample(self, generator: torch.Generator) -> Tensor:
         """[P] int64 labels."""
         luck = torch.rand(len(self.given), 1, generator=generator)

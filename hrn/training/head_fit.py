@@ -12,7 +12,7 @@ from hrn.data.collection import Collection
 from hrn.models.head import Head, Neck
 from hrn.models.prototypes import leaf_prototypes
 from hrn.models.targets import Targets
-from hrn.taxonomy import ROOT, Taxonomy
+from hrn.taxonomy import Taxonomy
 from hrn.training.checkpoint import Checkpoint
 from hrn.training.loop import History, train_epochs
 from hrn.training.self_training import fit_gaussians, infer_leaves
@@ -54,7 +54,7 @@ class HeadFitter:
 
     def targets(self, rows: Tensor) -> Targets:
         """What the photos at `rows` teach. The others teach nothing, not even by their looks."""
-        labels = torch.full_like(self.labels, ROOT).index_copy(0, rows, self.labels[rows])
+        labels = Targets.as_given(self.labels).only(rows).given
         if not self.config.self_training:
             return Targets.as_given(labels)
         return infer_leaves(

@@ -20,6 +20,7 @@ from hrn.inference.assessment import assess
 from hrn.inference.classifier import Classifier, load
 from hrn.inference.saved_split import require_same_split, split_table
 from hrn.models.backbone import pretrained_backbone
+from hrn.models.head import Head
 from hrn.progress import log
 from hrn.runs import RUNS, Run, read_json, refuse_existing
 from hrn.taxonomy import Taxonomy
@@ -54,6 +55,7 @@ def train(
     config, device = resolve(**(_resumed_settings(run, settings) if run else settings))
     full = read_photos(config, **in_memory)
     collection = as_training_sees(full, config)
+    Head(collection.tree, 8, config)  # a method may refuse its settings, and no run exists yet
     backbone = pretrained_backbone(config)
     with ExitStack() as stack, devices.explaining_memory():
         if distributed.rank() == 0:

@@ -29,7 +29,7 @@ def tune(
     config, photos, everything = network.config, train.photos, torch.arange(len(train))
     targets = Targets.as_given(torch.from_numpy(train.nodes))
     if not config.spatial:
-        network.head, targets = _starting_head(network, train)
+        network.head, targets = _starting_head(network, train, rows)
     coarse = not train.tree.at_leaf(train.nodes).all()
     revising = config.self_training and coarse
     teaching = targets.teaching_rows(train.tree, network.head.method.leaves_only and not revising)
@@ -51,7 +51,7 @@ def tune(
     )
 
 
-def _starting_head(network: Network, train: Collection) -> tuple[Head, Targets]:
+def _starting_head(network: Network, train: Collection, rows: Tensor) -> tuple[Head, Targets]:
     """A head that already fits the pretrained features, which a random one would tear apart."""
     features = embed(network, train.photos, cached=True)
     config = network.config.for_head(network.head.method.defaults)
@@ -61,7 +61,7 @@ def _starting_head(network: Network, train: Collection) -> tuple[Head, Targets]:
 
     targets = fitter(Config.shrinkage).targets(torch.arange(len(train)))
     # Whitening magnifies faint directions, and their gradients would swamp the backbone's.
-    head = fitter(1.0).learn(targets).head
+    head = fitter(1.0).learn(targets.only(rows)).head
     head.method.config = network.config
     return head, targets
 

@@ -61,6 +61,7 @@ def test_predict_goes_on_past_a_bad_photo_and_then_fails(hrn_cli, trained, creat
         (["--backbone", "local-dir:nowhere"], "Cannot load the backbone"),
         (["--device", "cuda:99"], "no GPU"),
         (["--device", "tpu"], "Unknown device"),
+        (["--method", "cnn2gnn", "--recipe", "paper"], "recipe"),
         (["--degrade"], "--relabel"),
         (["--relabel", "1"], "leaf label"),
         (["--dataset", "cub"], "--data"),
