@@ -4,16 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = {
-    "hierarchies": "hrn_hierarchies",
-    "hrn": "hrn",
-    "evaluation": "hrn_evaluation",
-    "cli": "hrn_cli",
-}
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]
+PACKAGES = {folder: package for package, folder in SETTINGS["package-dir"].items()}
 
 
 def test_the_wheel_is_whole_and_runs_outside_the_checkout(tmp_path):

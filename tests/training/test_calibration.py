@@ -47,6 +47,7 @@ def test_an_unfamiliar_photo_gets_no_leaf_however_sure_the_softmax_is():
 @pytest.mark.parametrize("complete", [True, False])
 def test_a_parent_is_at_least_the_sum_of_its_children(complete):
     calibration, *_ = calibrate(TREE, torch.eye(9), [rehearsal(200, 1)], complete)
+    calibration.gates[1] = torch.tensor([0, 5])  # more open than the gate above it
     probabilities = calibration(INDEX, torch.randn(50, len(TREE)), torch.rand(50))
     families, species = probabilities.split(TREE.sizes, dim=1)
     assert (families >= species.view(50, 3, 3).sum(dim=2) - 1e-6).all()

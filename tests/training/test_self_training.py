@@ -93,3 +93,9 @@ def test_admission_is_by_confidence_within_each_leaf():
     weights = torch.tensor([[0.9], [0.3], [0.6], [0.4], [0.95], [0.7]])
     kept = Targets(torch.zeros(6, dtype=torch.int64), leaves, weights).most_confident(0.5)
     assert (kept.weights[:, 0] > 0).tolist() == [True, False, False, True, True, False]
+
+
+def test_no_leaf_swallows_its_siblings_photos():
+    logits = torch.stack([torch.linspace(0.5, 4, 100), torch.zeros(100)], dim=1)
+    shares = self_training._balanced(logits, torch.tensor([3.0, 3.0]), torch.ones(100))
+    assert logits.softmax(dim=1)[:, 0].sum() > 85 and 50 < shares[:, 0].sum() < 65
