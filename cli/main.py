@@ -1,5 +1,7 @@
 """The entry point. Commands import the library only when they run, so `--help` is instant."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -74,4 +76,8 @@ for _command in COMMANDS:
 
 
 def main() -> None:
+    # Importing torch makes a million lasting objects. Searching them for garbage, again and again
+    # and once more at exit, would take over a second of every command.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     app()
