@@ -25,7 +25,8 @@ def heat_maps(model: Model, pixels: Tensor, nodes: list[int]) -> np.ndarray:
     def copy_per_node(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """Everything before this point runs once, and without gradients."""
         torch.set_grad_enabled(True)
-        return torch.cat([inputs[0]] * len(nodes)).requires_grad_(), *inputs[1:]
+        first, *others = (torch.cat([x] * len(nodes)) if _is_batch(x) else x for x in inputs)
+        return first.requires_grad_(), *others
 
     model.requires_grad_(False)
     cam = kind(evidence, [layer], lambda tensor: model.network.backbone.as_image(tensor).float())
@@ -56,6 +57,11 @@ class _Evidence(nn.Module):
         logits = self.model.calibration.logits(method.index, method.evidence(outputs))[:, None]
         inside = logits.masked_fill(~self.inside, IMPOSSIBLE).logsumexp(dim=2)
         return inside - logits.masked_fill(self.inside, IMPOSSIBLE).logsumexp(dim=2)
+
+
+def _is_batch(argument: Any) -> bool:
+    """Whether a block's argument belongs to the one photo, unlike a mask or a position code."""
+    return isinstance(argument, Tensor) and argument.ndim >= 3 and len(argument) == 1
 
 
 def _last_attention_block(backbone: Any) -> Any:

@@ -149,4 +149,6 @@ def _size_argument(architecture: str, size: int) -> dict[str, int]:
     """`img_size`, for the models that are built for one input size."""
     with torch.device("meta"):
         model = timm.create_model(architecture)
-    return {"img_size": size} if "img_size" in inspect.signature(type(model)).parameters else {}
+    classes = (kind for kind in type(model).__mro__ if issubclass(kind, nn.Module))
+    sized = any("img_size" in inspect.signature(kind).parameters for kind in classes)
+    return {"img_size": size} if sized else {}
