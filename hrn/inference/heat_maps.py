@@ -25,8 +25,7 @@ def heat_maps(model: Model, pixels: Tensor, nodes: list[int]) -> np.ndarray:
     def copy_per_node(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """Everything before this point runs once, and without gradients."""
         torch.set_grad_enabled(True)
-        first, *others = (torch.cat([x] * len(nodes)) if _is_batch(x) else x for x in inputs)
-        return first.requires_grad_(), *others
+        return torch.cat([inputs[0]] * len(nodes)).requires_grad_(), *inputs[1:]
 
     model.requires_grad_(False)
     cam = kind(evidence, [layer], lambda tensor: model.network.backbone.as_image(tensor).float())
@@ -59,13 +58,8 @@ class _Evidence(nn.Module):
         return inside - logits.masked_fill(self.inside, IMPOSSIBLE).logsumexp(dim=2)
 
 
-def _is_batch(argument: Any) -> bool:
-    """Whether a block's argument belongs to the one photo, unlike a mask or a position code."""
-    return isinstance(argument, Tensor) and argument.ndim >= 3 and len(argument) == 1
-
-
 def _last_attention_block(backbone: Any) -> Any:
     """The last block of a transformer with a class token; None for any other model."""
-    blocks = [module for module in backbone.modules() if hasattr(module, "norm1")]
+    blocks = [block for block in getattr(backbone, "blocks", ()) if hasattr(block, "norm1")]
     has_class_token = getattr(backbone, "cls_token", None) is not None
     return blocks[-1] if blocks and has_class_token else None
