@@ -23,9 +23,14 @@ def tree_loss(index: TreeIndex, potentials: Tensor, labels: Tensor) -> Tensor:
     its summed `potentials` [B, N]. A label's probability is that of the states in its subtree.
     """
     states = index.path_sum(potentials)
-    everything = F.softplus(states.logsumexp(dim=1))  # the empty set adds exp(0)
-    allowed = states.masked_fill(~index.under(labels), -torch.inf).logsumexp(dim=1)
-    return masked_mean(everything - allowed, labels != ROOT)
+    everything = F.pad(states, (0, 1))  # the empty set, whose sum is 0
+    allowed = torch.where(index.under(labels), states, -torch.inf)
+
+    def surprise(among: Tensor) -> Tensor:
+        return F.cross_entropy(among, labels, ignore_index=ROOT, reduction="sum")
+
+    # P(label) = P(its own state) / P(its own state | label). Fused softmaxes beat two logsumexps.
+    return (surprise(everything) - surprise(allowed)) / (labels != ROOT).sum().clamp(min=1)
 
 
 def cross_entropy(logits: Tensor, columns: Tensor, smoothing: float = 0.0) -> Tensor:

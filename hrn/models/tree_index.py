@@ -61,7 +61,9 @@ class TreeIndex(nn.Module):
         """[B, N] the sum over each node and its ancestors."""
         parts = list(values.split(self.sizes, dim=1))
         for level, parents in self._edges():
-            parts[level] = parts[level] + parts[level - 1].index_select(1, parents)
+            parts[level] = parts[level] + parts[level - 1].gather(
+                1, parents.expand_as(parts[level])
+            )
         return torch.cat(parts, dim=1)
 
     def subtree_sum(self, values: Tensor) -> Tensor:
