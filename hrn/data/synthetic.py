@@ -1,6 +1,7 @@
 """Drawn creatures with a three-level taxonomy, for the demo and the tests.
 
-The body plan gives the order, the markings the family, and the colour the species.
+The body plan gives the order, the markings the family, and the colour the species. Azure ones
+also wear a badge, since a backbone such as DINOv2 pays little heed to colour.
 """
 
 import math
@@ -65,6 +66,9 @@ def _creature(order: str, markings: str, colour: str, rng: np.random.Generator) 
         draw.ellipse((168, 85, 232, 142) if order == "Crawler" else (188, 110, 212, 285), _DARK)
         for side in (-1, 1):
             draw.line([(200, 118), (200 + side * 22, 72), (200 + side * 48, 52)], _DARK, 4, "curve")
+    if colour == "Azure":
+        draw.circle((200, 205), 42, "white", _DARK, 4)
+        draw.regular_polygon((200, 205, 32), 3, fill=(200, 40, 50))
     return creature
 
 
