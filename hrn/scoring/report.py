@@ -41,7 +41,10 @@ def write_report(
         leaf_labels=tree.at_leaf(train.nodes).sum(),
         sureness=_sureness(test, paths, metrics) if len(test) else [],
         curves=[
-            ("The mean loss. A head that starts at the prototypes has little left to lose.", plots.training_curve(history, "loss")),
+            (
+                "The mean loss. A head that starts at the prototypes has little left to lose.",
+                plots.training_curve(history, "loss"),
+            ),
             (
                 "How often the likeliest node fits the label, on augmented training batches.",
                 plots.training_curve(history, "accuracy"),

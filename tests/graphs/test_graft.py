@@ -36,6 +36,7 @@ def photos(blobs, width, seed):
 def old_model(blobs, backbone, **settings):
     """A model of `OLD`, whose head is fitted on made-up features."""
     config, device = resolve(backbone=backbone, image_size=64, device="cpu", **settings)
+    torch.manual_seed(0)
     network = Network(OLD, config, pretrained_backbone(config))
     features, leaves = photos(blobs, network.feature_width, seed=0)
     known = torch.isin(leaves, moved := renumbering(OLD, WHOLE))

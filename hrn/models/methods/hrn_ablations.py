@@ -4,6 +4,7 @@ from itertools import accumulate
 from typing import ClassVar
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from hrn.config import Config
 from hrn.models.losses import tree_loss
@@ -12,6 +13,8 @@ from hrn.models.methods._per_level import PerLevel
 from hrn.models.methods._per_node import PerNode
 from hrn.models.methods.flat import Flat
 from hrn.models.methods.hrn import HRN
+from hrn.models.prototypes import FeaturesOf
+from hrn.models.targets import Targets
 from hrn.taxonomy import Taxonomy
 
 
@@ -57,6 +60,15 @@ class _NodeHeads(HRN):
 @method("hrn-level-ce")
 class LevelCE(PerLevel, _NodeHeads):
     """A cross-entropy per level in place of the combined loss."""
+
+    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+        """An inner node that shares a softmax with leaves needs a prototype too, or they win."""
+        super().prepare(features_of, targets)
+        index = self.index
+        below = F.normalize(index.subtree_sum(index.spread(self.leaf_head.weight.T, 0)).T, dim=1)
+        for layer, nodes in zip(self.node_heads[:-1], index.slices, strict=False):
+            weight = layer.get_parameter("weight")
+            weight.copy_(below[nodes] * weight.norm(dim=1).max())  # still 0 where no leaf is
 
 
 @method("hrn-node-bce")
