@@ -14,7 +14,8 @@ from hrn.models.network import Network
 Result = np.ndarray | HrnError
 
 _GPU_BATCH = 64
-_CPU_BATCH = 4
+_CPU_PIXELS = 400_000
+"""A core's batch: small enough for its cache, and large enough to repay reading the weights."""
 _MOST_CPU_WORKERS = 8
 
 
@@ -42,7 +43,8 @@ def features_of(network: Network, photos: Iterable[Photo]) -> Iterator[Result]:
         return _embed(network, [decode(photo) for photo in batch])
 
     try:
-        batches = batched(photos, _CPU_BATCH)
+        size = min(_GPU_BATCH, max(2, _CPU_PIXELS // network.backbone.view.size**2))
+        batches = batched(photos, size)
         yield from chain.from_iterable(mapped_ahead(work, batches, 2 * workers, workers))
     finally:
         torch.set_num_threads(threads)
