@@ -10,7 +10,7 @@ from hrn.taxonomy import ROOT
 
 DEFAULT_ACCURACY = 0.95
 
-_FEWEST_TRIALS = 50
+_FEWEST_TRIALS = 100
 _FLOOR = {0.9: 0.5, 0.95: 0.8, 1.0: 1.0}
 """By accuracy asked, the least probability of an answer below the top level. Without it, the
 many easy photos would pay for wild guesses on hard and unknown ones."""
