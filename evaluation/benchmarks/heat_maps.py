@@ -27,7 +27,7 @@ def cub_boxes() -> dict[str, np.ndarray]:
 def pasted(pictures: list[Image.Image], boxes: list[np.ndarray]) -> tuple[Image.Image, np.ndarray]:
     """The pictures at one height, side by side, and [2, 4] their boxes there."""
     scaled = [ImageOps.contain(picture, (10 * _HEIGHT, _HEIGHT)) for picture in pictures]
-    both = Image.fromarray(np.hstack(scaled))
+    both = Image.fromarray(np.hstack([np.asarray(picture) for picture in scaled]))
     moved = np.stack([box * _HEIGHT / p.height for box, p in zip(boxes, pictures, strict=True)])
     moved[1, 0] += scaled[0].width
     return both, moved

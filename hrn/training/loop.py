@@ -17,6 +17,10 @@ from hrn.models.targets import Targets
 from hrn.training.checkpoint import Checkpoint
 from hrn.training.step import Step, head_of
 
+_MOST_STEPS_PER_EPOCH = 250
+"""Unless epochs are asked for. A head starts from all its photos' prototypes, so on a huge
+collection a sample of them is enough to finish it."""
+
 History = list[dict[str, float]]
 """An entry per epoch: its mean `loss` and `accuracy` on the training batches."""
 
@@ -50,6 +54,8 @@ def train_epochs(
     companions = head_of(model).method.companions()
     batch_size = min(config.batch_size, len(rows))
     steps, epochs = len(rows) // batch_size, config.epochs_for(len(rows))
+    if config.epochs is None:
+        steps = min(steps, max(config.steps, _MOST_STEPS_PER_EPOCH))
     step = Step(model, source.augment, config, epochs * steps * batch_size)
     history: History = []
     if checkpoint and (saved := checkpoint.load()):
