@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional as F
 
 from hrn import progress
 from hrn.data.collection import Collection
@@ -21,6 +20,7 @@ from hrn.scoring.report import thumbnails
 from hrn.taxonomy import ROOT
 from hrn.training.head_fit import HeadFitter
 from hrn.training.self_training import fit_gaussians
+from hrn.training.whitening import Gaussians
 
 SHEET_SIZE = 200
 
@@ -108,13 +108,13 @@ class _Album:
         return self._directions(self._known)
 
     @cached_property
-    def _whitener(self) -> Tensor:
-        """Without it, pose and background would decide which photos are near."""
+    def _gaussians(self) -> Gaussians:
+        """Without their whitening, pose and background would decide which photos are near."""
         targets = Targets.as_given(self.photos.labels)
-        return fit_gaussians(self.given.tree, self.photos.space.points, targets).whitener
+        return fit_gaussians(self.given.tree, self.photos.space.points, targets)
 
     def _directions(self, rows: np.ndarray) -> Tensor:
-        return F.normalize(self.photos.space.points[rows] @ self._whitener)
+        return self._gaussians.directions(self.photos.space.points[rows])
 
     def _shots(self, rows: np.ndarray) -> list[Shot]:
         pictures = zip(thumbnails(self.given, rows), self._labels[rows], strict=True)

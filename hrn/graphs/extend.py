@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hrn import devices
 from hrn.data.collection import Collection
-from hrn.data.photos import Photo, find_photos
+from hrn.data.photos import Photo
 from hrn.data.spreadsheet import read_sheet, write_csv
 from hrn.errors import HrnError, unknown
 from hrn.files import write_json
@@ -18,7 +18,7 @@ from hrn.graphs.described import described_prototypes
 from hrn.graphs.graft import NewLeaf, graft
 from hrn.graphs.teacher import find_teacher, own_prototype, taught_prototype
 from hrn.inference.assessment import assess
-from hrn.inference.classifier import Classifier, Photos, load
+from hrn.inference.classifier import Classifier, Photos, load, photos_in
 from hrn.inference.embedding import embed
 from hrn.inference.saved_split import split_table
 from hrn.models.model import Model
@@ -105,8 +105,7 @@ def _announce(tree: Taxonomy, parent: NodePath) -> None:
 
 
 def _distinct(photos: Photos) -> list[Photo]:
-    found = find_photos(list(photos["image"]) if isinstance(photos, pd.DataFrame) else photos)
-    return list({photo.fingerprint(): photo for photo in found}.values())
+    return list({photo.fingerprint(): photo for photo in photos_in(photos)}.values())
 
 
 def _checked_method(method: str | Path | None, has_photos: bool, has_attributes: bool) -> str:

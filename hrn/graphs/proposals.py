@@ -91,7 +91,7 @@ def by_graph(
     tree, nodes, points = photos.tree, photos.labels.numpy(), photos.space.points
     gaussians = fit_gaussians(tree, points, Targets.as_given(photos.labels))
     # As long as the neck makes them. Weight decay would outweigh what unit vectors teach.
-    points = F.normalize(points @ gaussians.whitener).mul_(points.shape[1] ** 0.5).to(photos.device)
+    points = gaussians.directions(points).mul_(points.shape[1] ** 0.5).to(photos.device)
     index, labels = TreeIndex(tree).to(photos.device), photos.labels.to(photos.device)
     graph = photo_graph.input_graph(tree, nodes, points)
     rebuild = gcn.cosine_graph if dense else partial(photo_graph.rebuilt_graph, tree, nodes)

@@ -108,8 +108,6 @@ def refine(
 
 def embedded(collection: Collection, config: Config, device: torch.device) -> HeadFitter:
     """The photos' labels, with their features from the frozen backbone."""
-    if collection.tree.at_leaf(collection.nodes).sum() < 2:
-        raise HrnError("Fewer than two photos have a leaf label. Label more, or lower --relabel.")
     network = Network(collection.tree, config, pretrained_backbone(config)).to_device(device)
     return HeadFitter.of(collection, embed(network, collection.photos, cached=True), config, device)
 

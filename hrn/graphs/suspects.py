@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from hrn.models.graph_losses import leaves_under
 from hrn.models.losses import IMPOSSIBLE
@@ -43,9 +42,9 @@ def find_suspects(photos: HeadFitter, inferred: Targets) -> Suspects:
             given=labels.index_fill(0, held, ROOT), weights=inferred.weights.index_fill(0, held, 0)
         )
         gaussians = fit_gaussians(photos.tree, photos.space.points, others)
-        means = F.normalize(gaussians.means @ gaussians.whitener)
+        means = gaussians.directions(gaussians.means)
         for rows in held[labels[held] != ROOT].split(_ROWS_AT_ONCE):
-            cosines = F.normalize(photos.space.points[rows] @ gaussians.whitener) @ means.T
+            cosines = gaussians.directions(photos.space.points[rows]) @ means.T
             allowed = leaves_under(index, labels[rows])
             found.append((rows, *_against(SHARPNESS * cosines, allowed, gaussians.counts > 0)))
     rows, columns, log_odds = map(torch.cat, zip(*found, strict=True))

@@ -58,12 +58,12 @@ class Classifier:
     def stream(self, photos: Photos, accuracy: float = DEFAULT_ACCURACY) -> Iterator[pd.DataFrame]:
         """`predict`'s table in pieces, for more photos than fit in memory."""
         with devices.explaining_memory():
-            yield from answer_blocks(self.model, _find(photos), accuracy)
+            yield from answer_blocks(self.model, photos_in(photos), accuracy)
 
     def probabilities(self, photos: Photos) -> pd.DataFrame:
         """Every node's probability: a row per photo, a column per node, named by its path."""
         columns = [self.tree.full_name(node) for node in range(len(self.tree))]
-        blocks = probability_blocks(self.model, _find(photos))
+        blocks = probability_blocks(self.model, photos_in(photos))
         return pd.concat(_some(pd.DataFrame(rows, names, columns) for names, rows, _ in blocks))
 
     def evaluate(
@@ -118,7 +118,7 @@ def load(model: str | Path | None = None, device: str | None = None) -> Classifi
     return Classifier(loaded, run if run.model == path.absolute() else None)
 
 
-def _find(photos: Photos) -> Iterator[Photo]:
+def photos_in(photos: Photos) -> Iterator[Photo]:
     if isinstance(photos, pd.DataFrame):
         if "image" not in photos:
             raise HrnError("A table of photos needs a column called 'image'.")

@@ -10,6 +10,12 @@ from hrn.taxonomy import ROOT, Taxonomy
 CANDIDATES = 4
 
 
+def group_by_leaf(leaves: Tensor) -> tuple[Tensor, Tensor]:
+    """[P] twice: the stable order that sorts `leaves`, and each one's place then among its like."""
+    grouped, order = leaves.sort(stable=True)
+    return order, torch.arange(len(leaves)) - torch.searchsorted(grouped, grouped)
+
+
 class Targets(NamedTuple):
     """A label per photo, drawn anew each epoch. Any method can thus learn from inferred leaves."""
 
@@ -51,7 +57,7 @@ class Targets(NamedTuple):
         """Keep only the surest `share` of the photos that are inferred to be each leaf."""
         rows = torch.nonzero(self.weights[:, 0] > 0)[:, 0]
         rows = rows[self.weights[rows, 0].argsort(descending=True, stable=True)]
-        best, by_leaf = self.leaves[rows, 0].sort(stable=True)
-        first, end = torch.searchsorted(best, best), torch.searchsorted(best, best, right=True)
-        late = torch.arange(len(best)) - first >= share * (end - first)
+        best = self.leaves[rows, 0]
+        by_leaf, place = group_by_leaf(best)
+        late = place >= share * best.bincount()[best[by_leaf]]
         return self._replace(weights=self.weights.index_fill(0, rows[by_leaf[late]], 0))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hrn.models.targets import Targets
+from hrn.models.targets import Targets, group_by_leaf
 
 EXEMPLARS_PER_LEAF = 8
 
@@ -16,6 +16,5 @@ def exemplar_rows(targets: Targets, is_leaf: Tensor) -> Tensor:
     sureness = torch.where(targets.likeliest == targets.given, 2, targets.weights[:, 0])
     rows = sureness.argsort(descending=True, stable=True)
     rows = rows[is_leaf[rows]]
-    leaves, by_leaf = targets.likeliest[rows].sort(stable=True)
-    place = torch.arange(len(rows)) - torch.searchsorted(leaves, leaves)
+    by_leaf, place = group_by_leaf(targets.likeliest[rows])
     return rows[by_leaf[place < EXEMPLARS_PER_LEAF]]

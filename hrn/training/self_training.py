@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from hrn.config import Config
 from hrn.data.problems import positions_by_value
@@ -68,9 +67,9 @@ def infer_leaves(
             label_counts = gaussians.counts
         if not (complete and label_counts.all()):
             listed = chance_listed([_surroundings(pool, points, gaussians) for pool in pools])
-        means = _directions(gaussians.means, gaussians)
+        means = gaussians.directions(gaussians.means)
         for pool, chance in zip(pools, listed, strict=True):
-            cosines = _directions(points[pool.rows], gaussians) @ means[pool.columns].T
+            cosines = gaussians.directions(points[pool.rows]) @ means[pool.columns].T
             shares = _balanced(SHARPNESS * cosines, label_counts[pool.columns], chance)
             weights, best = shares.topk(min(CANDIDATES, len(pool.columns)), dim=1)
             targets.leaves[pool.rows, : best.shape[1]] = leaves[pool.columns[best]]
@@ -78,12 +77,8 @@ def infer_leaves(
     return targets
 
 
-def _directions(points: Tensor, gaussians: Gaussians) -> Tensor:
-    return F.normalize(points @ gaussians.whitener, dim=1)
-
-
 def _surroundings(pool: _Pool, points: Tensor, gaussians: Gaussians) -> Surroundings:
-    coarse, known = (_directions(points[rows], gaussians) for rows in (pool.rows, pool.known))
+    coarse, known = (gaussians.directions(points[rows]) for rows in (pool.rows, pool.known))
     return Surroundings.of(coarse, known)
 
 

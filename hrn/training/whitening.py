@@ -71,6 +71,10 @@ class Gaussians(NamedTuple):
         whitener = torch.linalg.solve_triangular(root, torch.eye(width), upper=False).T
         return cls(means, counts, whitener)
 
+    def directions(self, points: Tensor) -> Tensor:
+        """[B, D] unit vectors, whose products are the whitened cosines of `points` [B, D]."""
+        return F.normalize(points @ self.whitener, dim=1)
+
 
 def shape_neck(neck: Neck, space: Space, gaussians: Gaussians) -> None:
     neck.centre.copy_(space.centre)

@@ -18,7 +18,7 @@ from hrn.models.graph_losses import leaves_under, pair_loss, summed_cross_entrop
 from hrn.models.losses import IMPOSSIBLE, cross_entropy, masked_mean
 from hrn.models.method import method
 from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
-from hrn.models.targets import Targets
+from hrn.models.targets import Targets, group_by_leaf
 from hrn.taxonomy import ROOT, Taxonomy
 
 _MOST_TRIPLETS = 2**27
@@ -71,9 +71,9 @@ class CNN2Graph(Attending):
         columns = self.index.leaf_column.cpu()[labels]
         rows = torch.randperm(len(columns), generator=draw)
         rows = rows[columns[rows] >= 0]
-        leaves, by_leaf = columns[rows].sort(stable=True)
-        place = torch.arange(len(rows)) - torch.searchsorted(leaves, leaves)
-        rows, slots = rows[by_leaf][place < count], (leaves * count + place)[place < count]
+        by_leaf, place = group_by_leaf(columns[rows])
+        rows = rows[by_leaf[place < count]]
+        slots = columns[rows] * count + place[place < count]
         device = self.anchor_photos.device
         self.anchor_photos[slots] = rows.to(device)
         self.anchor_features[slots] = features_of(rows)
