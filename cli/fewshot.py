@@ -72,7 +72,7 @@ def fewshot(
     flags = options.given(**locals())
     del flags["json"]
 
-    from hrn.graphs.fewshot import fewshot as run
+    from hrn.graphs.fewshot.run import fewshot as run
 
     (print_json if json else _print_scores)(run(**flags))
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from hrn.errors import HrnError
+from hrn.files import user_path
 
 from . import options
 from .output import err, print_table
@@ -35,12 +36,12 @@ def predict(
 
     Example: hrn predict photos/ --accuracy 0.99 --out answers.csv
     """
-    from hrn.data.spreadsheet import write_csv
+    from hrn.data.sheets.writing import write_csv
     from hrn.inference.answers import require_answers_file
     from hrn.inference.classifier import load
 
     if out is not None:
-        require_answers_file(out)
+        require_answers_file(out := user_path(out))
     total = failed = 0
 
     def counted(tables: Iterator["DataFrame"]) -> Iterator["DataFrame"]:

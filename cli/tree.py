@@ -24,7 +24,7 @@ def tree(
 
     Example: hrn tree cub
     """
-    from hrn.data.taxonomies import read_taxonomy
+    from hrn.data.readers.taxonomies import read_taxonomy
 
     found = read_taxonomy(taxonomy, levels)
     print_tree(found, found.name, len(found.levels))

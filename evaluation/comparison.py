@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from hrn.data.photos import Photo, Source
+from hrn.data.photos.finding import one_photo
+from hrn.data.photos.photo import Source
 from hrn.errors import HrnError
-from hrn.files import replacing
+from hrn.files import replacing, user_path
 from hrn.inference.classifier import load
 from hrn.inference.figure import PANEL_SIDE, Panel, overlay, side_by_side, stacked
 from hrn.progress import track
@@ -28,12 +29,12 @@ def compare(
 
     Each model explains its own answer or, for maps of the same thing, the path down to `node`.
     """
-    if Path(out).suffix.lower() != ".png":
+    if (path := user_path(out)).suffix.lower() != ".png":
         raise HrnError(f"Cannot write the figure as {out}. End its name in .png.")
-    refuse_existing(Path(out))
+    refuse_existing(path)
     if not (files := [find_model(model) for model in models]):
         raise HrnError("No run was given. Name the runs to compare.")
-    picture = Photo(photo).open(PANEL_SIDE)
+    picture = one_photo(photo).open(PANEL_SIDE)
     rows, tables = [], []
     for model, file in track(zip(models, files, strict=True), "Explaining", len(files)):
         classifier = load(file, device)
@@ -45,6 +46,6 @@ def compare(
         ]
         rows.append(side_by_side(panels, len(panels), _SIDE))
         tables.append(explanation.table.assign(run=str(model), method=method))
-    with replacing(Path(out)) as partial:
+    with replacing(path) as partial:
         stacked(rows).save(partial, compress_level=3)
     return pd.concat(tables, ignore_index=True)

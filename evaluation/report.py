@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hrn.data.spreadsheet import write_csv
+from hrn.data.sheets.writing import write_csv
 from hrn.files import write_text
 from hrn.progress import log
 

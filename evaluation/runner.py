@@ -12,7 +12,7 @@ import torch
 from hrn import devices
 from hrn.config import Config
 from hrn.data.collection import Collection
-from hrn.data.digests import digest
+from hrn.data.photos.digests import digest
 from hrn.errors import HrnError
 from hrn.files import write_json
 from hrn.inference.assessment import assess

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from hrn.errors import HrnError
-from hrn.files import write_text
+from hrn.files import user_path, write_text
 from hrn.progress import log
 from hrn.runs import RUNS, Run, read_json, refuse_existing
 
@@ -60,7 +60,9 @@ def sweep(
     plan = Experiment([{}]) if experiment is None else read_experiment(experiment)
     plan = plan.overridden(settings)
     cells = cells_of(plan)
-    outcome = Sweep(plan, RUNS / "sweeps" / plan.default_folder_name if out is None else Path(out))
+    outcome = Sweep(
+        plan, RUNS / "sweeps" / plan.default_folder_name if out is None else user_path(out)
+    )
     if not (outcome.folder / _MARK).exists():
         refuse_existing(outcome.folder)
     runner = Runner(outcome.folder / "cells")

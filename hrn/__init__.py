@@ -13,11 +13,11 @@ _HOMES = {
     "Method": "hrn.models.method",
     "Taxonomy": "hrn.taxonomy",
     "check": "hrn.data.checks",
-    "extend": "hrn.graphs.extend",
-    "fewshot": "hrn.graphs.fewshot",
+    "extend": "hrn.graphs.extend.run",
+    "fewshot": "hrn.graphs.fewshot.run",
     "load": "hrn.inference.classifier",
     "method": "hrn.models.method",
-    "refine": "hrn.graphs.refine",
+    "refine": "hrn.graphs.refine.run",
     "train": "hrn.training.run",
 }
 

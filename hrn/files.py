@@ -12,14 +12,19 @@ from uuid import uuid4
 from platformdirs import user_cache_path
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """`path` with `~` expanded. Unlike `Path.expanduser`, this lets a name start with one."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def data_dir() -> Path:
     """The folder of the benchmark data sets."""
-    return Path(os.environ.get("HRN_DATA_DIR") or user_cache_path("hrn") / "data").expanduser()
+    return user_path(os.environ.get("HRN_DATA_DIR") or user_cache_path("hrn") / "data")
 
 
 def cache_dir() -> Path:
     """The folder of everything that can be computed again."""
-    return Path(os.environ.get("HRN_CACHE_DIR") or user_cache_path("hrn") / "cache").expanduser()
+    return user_path(os.environ.get("HRN_CACHE_DIR") or user_cache_path("hrn") / "cache")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from hrn.errors import HrnError
+from hrn.files import user_path
 from hrn.progress import log
 
 RUNS = Path("runs")
@@ -36,9 +37,9 @@ class Run:
     def create(cls, out: str | Path | None, name: str) -> Self:
         """Make the folder `out`, which may exist only if empty, or a new one under `runs/`."""
         if out is not None:
-            refuse_existing(Path(out))
-            Path(out).mkdir(parents=True, exist_ok=True)
-            return cls(Path(out))
+            refuse_existing(folder := user_path(out))
+            folder.mkdir(parents=True, exist_ok=True)
+            return cls(folder)
         stem = f"{datetime.now():%Y%m%d-%H%M%S}-{name}"
         for attempt in count(1):
             folder = RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")
@@ -90,7 +91,7 @@ def find_model(model: str | Path | None) -> Path:
             raise HrnError(f"There is no finished run under {RUNS}/. Train one, or give --model.")
         log.info(f"Using the newest run, {run.folder}.")
         return run.model
-    run = Run(Path(model).expanduser())
+    run = Run(user_path(model))
     if run.folder.is_file():
         return run.folder
     if run.model.is_file():

@@ -6,7 +6,7 @@ import time
 from itertools import product
 from typing import Any
 
-from hrn.graphs.fewshot import fewshot
+from hrn.graphs.fewshot.run import fewshot
 
 from .common import show
 

@@ -17,10 +17,10 @@ from torch import Tensor
 
 from hrn.data.collection import Collection
 from hrn.data.relabel import relabel
-from hrn.graphs.contact_sheet import write_contact_sheet
-from hrn.graphs.proposals import METHODS, PHOTO_SETTINGS, by_graph, has_a_choice, propose
-from hrn.graphs.refine import embedded
-from hrn.graphs.suspects import find_suspects
+from hrn.graphs.refine.contact_sheet import write_contact_sheet
+from hrn.graphs.refine.proposals import METHODS, PHOTO_SETTINGS, by_graph, has_a_choice, propose
+from hrn.graphs.refine.run import embedded
+from hrn.graphs.refine.suspects import find_suspects
 from hrn.taxonomy import ROOT
 from hrn.training.head_fit import HeadFitter
 from hrn.training.setup import as_training_sees, resolve

@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 
 import hrn
-from hrn.data.taxonomies import read_taxonomy
+from hrn.data.readers.taxonomies import read_taxonomy
 from hrn.inference.classifier import Classifier
 from hrn.models.backbone import pretrained_backbone
 from hrn.models.losses import tree_loss

@@ -79,11 +79,3 @@ def summarise(problems: Iterable[Problem], most: int) -> Iterator[str]:
         yield from map(str, alike[:most])
         if len(alike) > most:
             yield f"{len(alike) - most:,} more of this kind ({kind}): `hrn check --json` lists all."
-
-
-def positions_by_value(values: np.ndarray, among: np.ndarray) -> dict[int, np.ndarray]:
-    """Where each integer stands in `values`, for the positions that the mask `among` picks."""
-    positions = np.flatnonzero(among)
-    positions = positions[np.argsort(values[positions], kind="stable")]
-    distinct, starts = np.unique(values[positions], return_index=True)
-    return dict(zip(distinct.tolist(), np.split(positions, starts)[1:], strict=True))

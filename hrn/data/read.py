@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 
 from hrn.data.collection import Collection
-from hrn.data.columns import parse_levels
-from hrn.data.folders import list_folder
-from hrn.data.listing import Listing
-from hrn.data.paths import user_path
-from hrn.data.photos import is_photo_name
+from hrn.data.inspection.survey import survey
+from hrn.data.inspection.tree_checks import check_counts, check_names
+from hrn.data.photos.finding import is_photo_name
 from hrn.data.problems import Problems
+from hrn.data.readers.columns import parse_levels
+from hrn.data.readers.folders import list_folder
+from hrn.data.readers.listing import Listing
+from hrn.data.readers.tables import list_file, list_frame
+from hrn.data.readers.taxonomies import read_taxonomy
 from hrn.data.splits import LEFT_OUT, Ties, draw, find_conflicts, scored_as_test, seal
-from hrn.data.survey import survey
-from hrn.data.tables import list_file, list_frame
-from hrn.data.taxonomies import read_taxonomy
-from hrn.data.tree_checks import check_counts, check_names
 from hrn.errors import HrnError
+from hrn.files import user_path
 from hrn.progress import log
 from hrn.taxonomy import ROOT, Taxonomy
 
@@ -174,7 +174,7 @@ def _check_scoring(listing: Listing, splits: np.ndarray, test_fraction: float) -
 
 
 def _read_benchmark(name: str, taxonomy: TreeSource | None) -> Collection:
-    from hrn.data.benchmarks import find_benchmark
+    from hrn.data.readers.benchmarks import find_benchmark
 
     benchmark = find_benchmark(name)
     tree = read_taxonomy(benchmark.name if taxonomy is None else taxonomy)

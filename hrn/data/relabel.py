@@ -7,8 +7,8 @@ from math import ceil
 import numpy as np
 
 from hrn.data.collection import Collection
-from hrn.data.problems import positions_by_value
 from hrn.errors import HrnError
+from hrn.grouping import positions_by_value
 from hrn.taxonomy import ROOT
 
 

@@ -9,10 +9,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from hrn.data.likeness import connect, near_identical
-from hrn.data.listing import Listing
-from hrn.data.problems import positions_by_value, some
-from hrn.data.survey import Survey
+from hrn.data.inspection.likeness import connect, near_identical
+from hrn.data.inspection.survey import Survey
+from hrn.data.problems import some
+from hrn.data.readers.listing import Listing
+from hrn.grouping import positions_by_value
 from hrn.taxonomy import ROOT, Taxonomy, name_key
 
 LEFT_OUT = ""

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageDraw, ImageFilter
 
-from hrn.data.spreadsheet import write_csv
+from hrn.data.sheets.writing import write_csv
 
 ORDERS = ("Swimmer", "Crawler", "Flyer")
 MARKINGS = ("Striped", "Spotted")

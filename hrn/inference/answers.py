@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from hrn.data.loading import batched
-from hrn.data.photos import Photo
+from hrn.data.photos.loading import batched
+from hrn.data.photos.photo import Photo
 from hrn.errors import HrnError
 from hrn.inference.decisions import Thresholds, Trials, answers
 from hrn.inference.embedder import features_of

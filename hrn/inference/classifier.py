@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import pandas as pd
 
 from hrn import devices, distributed
-from hrn.data.photos import Photo, Source, find_photos
-from hrn.data.spreadsheet import write_csv
+from hrn.data.photos.finding import find_photos, one_photo
+from hrn.data.photos.photo import Photo, Source
+from hrn.data.sheets.writing import write_csv
 from hrn.errors import HrnError
+from hrn.files import user_path
 from hrn.inference.answers import answer_blocks, probability_blocks, require_answers_file
 from hrn.inference.decisions import DEFAULT_ACCURACY
 from hrn.models.model import Model
@@ -49,7 +51,7 @@ class Classifier:
         An unreadable photo gets a row with its `error`. `out` also writes the table as CSV.
         """
         if out is not None:
-            require_answers_file(Path(out))
+            require_answers_file(out := user_path(out))
         table = pd.concat(_some(self.stream(photos, accuracy)), ignore_index=True)
         if out is not None:
             write_csv([table], out)
@@ -92,10 +94,11 @@ class Classifier:
         """Show where the model looked, for its answer at each level or for `node`'s path."""
         from hrn.inference.explanation import explain
 
-        if out is not None and isinstance(photo, str | Path) and _same_file(photo, out):
+        picture = one_photo(photo)
+        if out is not None and _same_file(picture.source, user_path(out)):
             raise HrnError(f"{out} is the photo itself. Choose another --out.")
         with devices.explaining_memory():
-            explanation = explain(self.model, Photo(photo), node, self.run)
+            explanation = explain(self.model, picture, node, self.run)
         if out is not None:
             explanation.save(out)
         return explanation
@@ -104,8 +107,8 @@ class Classifier:
         """Write one ONNX file that gives node probabilities without torch."""
         from hrn.inference.export import export
 
-        export(self.model, Path(out))
-        return Path(out)
+        export(self.model, path := user_path(out))
+        return path
 
 
 def load(model: str | Path | None = None, device: str | None = None) -> Classifier:
@@ -126,8 +129,8 @@ def photos_in(photos: Photos) -> Iterator[Photo]:
     return find_photos(photos)
 
 
-def _same_file(first: str | Path, second: str | Path) -> bool:
-    return Path(first).exists() and Path(second).exists() and Path(first).samefile(second)
+def _same_file(source: Source, path: Path) -> bool:
+    return isinstance(source, Path) and source.exists() and path.exists() and source.samefile(path)
 
 
 def _some(tables: Iterable[pd.DataFrame]) -> list[pd.DataFrame]:

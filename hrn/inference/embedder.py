@@ -6,8 +6,8 @@ from itertools import chain
 import numpy as np
 import torch
 
-from hrn.data.loading import as_pixels, batched, mapped_ahead
-from hrn.data.photos import Photo
+from hrn.data.photos.loading import as_pixels, batched, mapped_ahead
+from hrn.data.photos.photo import Photo
 from hrn.errors import HrnError
 from hrn.models.network import Network
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hrn import devices, distributed, progress
-from hrn.data.loading import batched
-from hrn.data.photos import Photo
+from hrn.data.photos.loading import batched
+from hrn.data.photos.photo import Photo
 from hrn.errors import HrnError
 from hrn.inference.embedder import features_of
 from hrn.inference.feature_cache import FeatureCache

@@ -8,11 +8,11 @@ import pandas as pd
 import torch
 from PIL import Image
 
-from hrn.data.loading import as_pixels
-from hrn.data.photos import Photo
-from hrn.data.views import View
+from hrn.data.photos.loading import as_pixels
+from hrn.data.photos.photo import Photo
+from hrn.data.photos.views import View
 from hrn.errors import HrnError
-from hrn.files import replacing
+from hrn.files import replacing, user_path
 from hrn.inference.attended import THUMBNAIL_SIDE, attended_photos
 from hrn.inference.figure import PANEL_SIDE, Panel, overlay, side_by_side, stacked
 from hrn.inference.heat_maps import heat_maps
@@ -33,9 +33,15 @@ class Explanation:
     """The training photos that weighed most, as `attended_photos` gives them."""
 
     def save(self, out: str | Path) -> None:
-        if Path(out).suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp", ".pdf"):
+        if (path := user_path(out)).suffix.lower() not in (
+            ".png",
+            ".jpg",
+            ".jpeg",
+            ".webp",
+            ".pdf",
+        ):
             raise HrnError(f"Cannot write a picture as {out}. End its name in .png or .jpg.")
-        with replacing(Path(out)) as partial:
+        with replacing(path) as partial:
             self.figure.save(partial, compress_level=3)
 
 

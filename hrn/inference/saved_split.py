@@ -8,7 +8,7 @@ import pandas as pd
 
 from hrn.data.collection import Collection
 from hrn.data.read import Data, Levels, read_for_scoring
-from hrn.data.spreadsheet import read_sheet
+from hrn.data.sheets.reading import read_sheet
 from hrn.errors import HrnError
 from hrn.progress import log
 from hrn.runs import Run, read_json
@@ -46,11 +46,10 @@ def photos_to_score(
         if dataset is None and data is None:
             raise HrnError("This model has no test split with it. Give --data or --dataset.")
         return read_for_scoring(tree, dataset=dataset, data=data, levels=levels)
-    trained_on = read_json(run.config).get("dataset")
-    if data is None and dataset in (None, trained_on):
-        if trained_on is None:
-            return _own_test_split(tree, run), 0
-        return read_for_scoring(tree, dataset=trained_on)
+    if data is None:
+        dataset = dataset or read_json(run.config).get("dataset")
+    if data is None and dataset is None:
+        return _own_test_split(tree, run), 0
     test, unknown = read_for_scoring(tree, dataset=dataset, data=data, levels=levels)
     return _without_learned(test, run.split), unknown
 
@@ -69,9 +68,12 @@ def _own_test_split(tree: Taxonomy, run: Run) -> Collection:
 
 
 def _without_learned(test: Collection, path: Path) -> Collection:
-    """`test` without the photos that the run's `split.csv` lists as train or val."""
+    """`test` without the photos that the run's `split.csv` lists only as train or val.
+
+    A benchmark's official test split stays whole, even where it repeats a training photo.
+    """
     saved = read_sheet(path)
-    learned = set(saved.loc[saved["split"] != "test", "fingerprint"])
+    learned = set(saved["fingerprint"]) - set(saved.loc[saved["split"] == "test", "fingerprint"])
     fresh = np.array([mark not in learned for mark in _fingerprints(test)])
     if not fresh.any():
         raise HrnError(f"The model learned from every photo in {test.name}. Score other photos.")

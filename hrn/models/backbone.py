@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hrn.config import Config
-from hrn.data.views import View
+from hrn.data.photos.views import View
 from hrn.errors import HrnError, unknown
 
 _PATCH_WEIGHT = 0.5

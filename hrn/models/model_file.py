@@ -1,24 +1,20 @@
 """`model.safetensors`: tensors and JSON metadata, enough to predict offline on any machine."""
 
 import json
-import zlib
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from hrn.config import Config
-from hrn.errors import HrnError
-from hrn.files import replacing
 from hrn.models.backbone import BackboneSpec, stored_backbone
 from hrn.models.calibration import Calibration
 from hrn.models.model import Experience, Model
 from hrn.models.network import Network
+from hrn.models.tensor_file import TensorFormat
 from hrn.taxonomy import Taxonomy
 
-FORMAT_VERSION = 1
+FORMAT = TensorFormat("hrn", 1, "model file", "Give a run folder or its model.safetensors.")
 
 
 def save_model(model: Model, path: Path) -> None:
@@ -30,46 +26,20 @@ def save_model(model: Model, path: Path) -> None:
         "experience": model.experience._asdict(),
     }
     tensors = {
-        f"{part}.{name}": tensor.cpu().contiguous()
-        for part, named in parts.items()
-        for name, tensor in named.items()
+        f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()
     }
     metadata = {
-        "format": "hrn",
-        "format_version": str(FORMAT_VERSION),
         "tree": json.dumps(model.tree.to_dict()),
         "backbone": json.dumps(asdict(network.backbone.spec)),
         "config": json.dumps(_without_paths(model.config, network.backbone.spec).to_dict()),
-        "checksum": _checksum(tensors),
     }
-    with replacing(path) as partial:
-        partial.write_bytes(save(tensors, metadata))
+    FORMAT.write(path, tensors, metadata)
 
 
 def load_model(path: Path) -> Model:
     """The model in a file, on the CPU."""
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            _check_format(path, metadata)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if _checksum(tensors) != metadata["checksum"]:
-            raise ValueError("its checksum does not match")
+    with FORMAT.reading(path) as (tensors, metadata):
         return _assemble(metadata, tensors)
-    except (SafetensorError, KeyError, ValueError, TypeError, RuntimeError) as error:
-        raise HrnError(
-            f"{path} is damaged or is no model file ({error}). Copy it again, or train anew."
-        ) from error
-
-
-def _check_format(path: Path, metadata: dict[str, str]) -> None:
-    if metadata.get("format") != "hrn":
-        raise HrnError(f"{path} was not written by hrn. Give a run folder or its model file.")
-    if (version := int(metadata["format_version"])) > FORMAT_VERSION:
-        raise HrnError(
-            f"{path} has format version {version}, and this hrn reads up to version "
-            f"{FORMAT_VERSION}. Upgrade hrn to open it."
-        )
 
 
 def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor]) -> Model:
@@ -89,11 +59,3 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor]) -> Model:
 def _without_paths(config: Config, spec: BackboneSpec) -> Config:
     backbone = spec.architecture if config.backbone.startswith("local") else config.backbone
     return replace(config, data=None, taxonomy=None, backbone=backbone)
-
-
-def _checksum(tensors: dict[str, Tensor]) -> str:
-    """safetensors checks a file's layout, but would not notice changed weights."""
-    checksum = 0
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].numpy().reshape(-1).data, checksum)
-    return f"{checksum:08x}"

@@ -13,9 +13,9 @@ import torch
 from hrn import devices, distributed
 from hrn.config import Config
 from hrn.data.collection import Collection
-from hrn.data.spreadsheet import write_csv
+from hrn.data.sheets.writing import write_csv
 from hrn.errors import HrnError
-from hrn.files import write_json
+from hrn.files import user_path, write_json
 from hrn.inference.assessment import assess
 from hrn.inference.classifier import Classifier, load
 from hrn.inference.saved_split import require_same_split, split_table
@@ -23,11 +23,10 @@ from hrn.models.backbone import pretrained_backbone
 from hrn.models.head import Head
 from hrn.progress import log
 from hrn.runs import RUNS, Run, read_json, refuse_existing
-from hrn.taxonomy import Taxonomy
 from hrn.training.checkpoint import Checkpoint
 from hrn.training.fit import fit_model
 from hrn.training.saving import save_run
-from hrn.training.setup import as_training_sees, read_photos, resolve
+from hrn.training.setup import as_training_sees, read_photos, resolve, without_objects
 
 
 def train(
@@ -42,16 +41,14 @@ def train(
     `settings` are the fields of `Config`, named as the command line's flags are. With `resume`,
     the run in `out`, or the newest unfinished one, goes on with the settings that it had.
     """
-    settings = {k: v for k, v in (settings | {"data": data}).items() if v is not None}
-    objects = (pd.DataFrame, Taxonomy)
-    in_memory = {k: settings.pop(k) for k, v in list(settings.items()) if isinstance(v, objects)}
+    settings, in_memory = without_objects(settings | {"data": data})
     distributed.join(devices.pick_device(settings.get("device")))
     run = distributed.from_first(_run_to_resume(out, settings | in_memory) if resume else None)
     if run is not None and run.is_finished:
         log.info(f"{run.folder} is already finished.")
         return load(run.folder, settings.get("device"))
     if run is None and out is not None and distributed.rank() == 0:
-        refuse_existing(Path(out))
+        refuse_existing(user_path(out))
     config, device = resolve(**(_resumed_settings(run, settings) if run else settings))
     full = read_photos(config, **in_memory)
     collection = as_training_sees(full, config)
@@ -73,7 +70,7 @@ def train(
 
 def _run_to_resume(out: str | Path | None, settings: dict[str, Any]) -> Run | None:
     """None where a run was stopped before it wrote anything, and can simply start again."""
-    run = Run.newest(finished=False) if out is None else Run(Path(out))
+    run = Run.newest(finished=False) if out is None else Run(user_path(out))
     if run is not None and (run.is_finished or run.resume.exists()):
         return run
     if "data" not in settings and "dataset" not in settings:

@@ -1,7 +1,7 @@
 """Writing a trained model and its results into the run folder."""
 
 from hrn.data.collection import Collection
-from hrn.data.spreadsheet import write_csv
+from hrn.data.sheets.writing import write_csv
 from hrn.files import write_json
 from hrn.inference.assessment import Assessment
 from hrn.inference.attended import save_thumbnails

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hrn.config import Config
-from hrn.data.problems import positions_by_value
+from hrn.grouping import coarse_groups
 from hrn.models.targets import CANDIDATES, Targets
-from hrn.taxonomy import ROOT, Taxonomy
+from hrn.taxonomy import Taxonomy
 from hrn.training.unlisted import Surroundings, chance_listed
 from hrn.training.whitening import Gaussians
 
@@ -99,14 +99,8 @@ def _balanced(logits: Tensor, label_counts: Tensor, weights: Tensor) -> Tensor:
 def _pools(tree: Taxonomy, labels: np.ndarray, rows: np.ndarray) -> Iterator[_Pool]:
     """Each coarse label's photos, dealt into pools small enough to compare all with all."""
     rows = np.random.default_rng(0).permutation(rows)
-    at_leaf = tree.at_leaf(labels[rows])
-    known_under = {ROOT: np.flatnonzero(at_leaf)}
-    for ancestors in tree.ancestors[labels[rows]].T[:-1]:
-        known_under |= positions_by_value(ancestors, at_leaf & (ancestors != ROOT))
-    for label, positions in positions_by_value(labels[rows], ~at_leaf).items():
-        if label not in known_under:
-            continue
-        own, known = (torch.from_numpy(rows[some]) for some in (positions, known_under[label]))
+    for group in coarse_groups(tree, labels[rows]):
+        own, known = (torch.from_numpy(rows[positions]) for positions in group)
         columns = _columns(tree, torch.from_numpy(labels)[known].unique())
         parts = -(-(len(own) + len(known)) // _MOST_IN_POOL)
         for part in range(min(parts, len(own))):

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 
 from hrn import devices
@@ -13,7 +13,9 @@ from hrn.data.collection import Collection
 from hrn.data.read import read_collection
 from hrn.data.relabel import relabel, settle_single_leaves
 from hrn.errors import HrnError, unknown
+from hrn.files import user_path
 from hrn.models.methods import method_named
+from hrn.taxonomy import Taxonomy
 
 
 def resolve(**settings: Any) -> tuple[Config, torch.device]:
@@ -32,10 +34,16 @@ def resolve(**settings: Any) -> tuple[Config, torch.device]:
     return Config.from_dict(defaults | given), device
 
 
+def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that are given and that a config can hold; and tables and trees in memory."""
+    objects = {k: v for k, v in settings.items() if isinstance(v, pd.DataFrame | Taxonomy)}
+    return {k: v for k, v in settings.items() if v is not None and k not in objects}, objects
+
+
 def read_photos(config: Config, **in_memory: Any) -> Collection:
     """The photos that `config` names, with their full labels.
 
-    `in_memory` may hold `data` or `taxonomy` as objects, which a config cannot name.
+    `in_memory` may hold `data` or `taxonomy` as objects.
     """
     names = ("dataset", "data", "taxonomy", "levels", "test_fraction", "seed")
     return read_collection(**{name: getattr(config, name) for name in names} | in_memory)
@@ -54,7 +62,7 @@ def as_training_sees(collection: Collection, config: Config) -> Collection:
 def _plain(name: str, value: Any) -> Any:
     """A setting as `config.json` holds it, meaning the same from any working folder."""
     if name in ("data", "taxonomy") and isinstance(value, str | os.PathLike):
-        path = Path(value).expanduser()
+        path = user_path(value)
         return str(path.absolute() if name == "data" or path.is_file() else value)
     if name == "levels" and isinstance(value, Sequence) and not isinstance(value, str):
         return ",".join(value)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from hrn import devices, progress
-from hrn.data.loading import pixel_batches
-from hrn.data.photos import Photo
-from hrn.data.views import View, paper_augmentation, random_augmentation
+from hrn.data.photos.loading import pixel_batches
+from hrn.data.photos.photo import Photo
+from hrn.data.photos.views import View, paper_augmentation, random_augmentation
 
 _DECODED_AT_ONCE = 64
 

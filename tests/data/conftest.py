@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hrn.data import benchmarks
-from hrn.data.download import Remote
 from hrn.data.read import read_collection
+from hrn.data.readers import benchmarks
+from hrn.data.readers.download import Remote
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from hrn.data.limits import LIMITS
 from hrn.data.read import read_collection, read_for_scoring
-from hrn.data.taxonomies import read_taxonomy
+from hrn.data.readers.taxonomies import read_taxonomy
 from hrn.errors import HrnError
 from hrn.taxonomy import Taxonomy
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from PIL import ImageEnhance
 
-from hrn.data.likeness import TOLERANCE, connect, near_identical
+from hrn.data.inspection.likeness import TOLERANCE, connect, near_identical
 from hrn.data.read import read_collection
 
 

@@ -9,7 +9,8 @@ import pandas as pd
 import pytest
 
 from hrn.data.limits import LIMITS
-from hrn.data.spreadsheet import read_sheet, write_csv
+from hrn.data.sheets.reading import read_sheet
+from hrn.data.sheets.writing import write_csv
 from hrn.errors import HrnError
 
 ROWS = [

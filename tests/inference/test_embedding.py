@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hrn.data.photos import find_photos
+from hrn.data.photos.finding import find_photos
 from hrn.files import cache_dir
 from hrn.inference import embedding
 from hrn.inference.embedding import embed

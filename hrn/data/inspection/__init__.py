@@ -1,0 +1,1 @@
+"""Looking for damaged photos, copies and slips in names before anything trains."""

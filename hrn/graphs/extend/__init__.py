@@ -1,0 +1,1 @@
+"""`hrn extend`: teaching a trained model one more leaf."""

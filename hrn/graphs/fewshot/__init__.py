@@ -1,0 +1,1 @@
+"""`hrn fewshot`: graph networks that learn from episodes of a few photos."""

@@ -1,0 +1,153 @@
+"""`hrn.fewshot`: train on episodes of some leaves, and test on leaves that training never saw."""
+
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hrn import devices
+from hrn.config import Config
+from hrn.data.collection import Collection
+from hrn.data.read import Data
+from hrn.errors import unknown
+from hrn.files import replacing, user_path, write_json
+from hrn.graphs.fewshot import conv4
+from hrn.graphs.fewshot.config import CONV4, FewShotConfig
+from hrn.graphs.fewshot.edge_picture import edge_picture
+from hrn.graphs.fewshot.episodes import (
+    ClassSplit,
+    Sampler,
+    most_sibling_ways,
+    split_leaves,
+    split_parents,
+)
+from hrn.graphs.fewshot.episodic import score, train_episodes
+from hrn.graphs.fewshot.learner import FILE_NAME, Features, Learner, save_learner
+from hrn.inference.embedding import embed
+from hrn.models.backbone import pretrained_backbone
+from hrn.models.head import Neck
+from hrn.models.network import Network
+from hrn.models.targets import Targets
+from hrn.progress import log
+from hrn.runs import Run, refuse_existing
+from hrn.taxonomy import Taxonomy
+from hrn.training.loop import Source
+from hrn.training.self_training import fit_gaussians
+from hrn.training.setup import read_photos, resolve, without_objects
+from hrn.training.sources import FeatureSource, PhotoSource
+from hrn.training.whitening import Space, shape_neck
+
+_SHARED_WITH_TRAIN = ("dataset", "data", "taxonomy", "levels", "backbone", "image_size", "seed")
+
+
+def fewshot(
+    data: Data | None = None, *, out: str | Path | None = None, **settings: Any
+) -> dict[str, Any]:
+    """Train a few-shot method, score it beside the prototype baseline, and write a run folder.
+
+    `settings` are the fields of `FewShotConfig`, and `train`'s for the photos, the backbone, the
+    seed and the device. Returns the content of `metrics.json`, with the folder as `run`.
+    """
+    if out is not None:
+        refuse_existing(user_path(out))
+    settings, in_memory = without_objects(settings | {"data": data})
+    config, shared = _sort_settings(settings)
+    # Classes are held out and not photos, so the data's own split has no part to play.
+    whole = {} if "dataset" in shared else {"test_fraction": 0.0}
+    common, device = resolve(**shared, **whole, recipe="frozen")
+    if common.backbone == CONV4 and "image_size" in shared:
+        log.warning(f"--image-size does not apply: Conv-4 takes {conv4.VIEW.size} px.")
+    collection = _leaf_photos(read_photos(common, **in_memory))
+    config, split = _deal(collection, config, common.seed)
+    train, val = (Sampler(collection.nodes, pools, config.shape()) for pools in split[:2])
+    test = Sampler(collection.nodes, split.test, config.shape(testing=True))
+    with devices.explaining_memory():
+        learner, source = _untrained(collection, split, config, common, device)
+        kept = train_episodes(learner, source, train, val, common.seed)
+        # Test episodes have their own stream, so that every method meets the same ones.
+        rng = np.random.default_rng([common.seed, 1])
+        exams = [test.draw(config.episodes, rng, uneven) for uneven in (False, True)]
+        even, uneven = (score(learner, source, exam).summary() for exam in exams)
+        picture = edge_picture(learner, source, exams[0].part(slice(1)), collection)
+    metrics = even | {"uneven": uneven, "method": config.method, **test.shape._asdict()}
+    metrics |= {"episodes": config.episodes, "step": kept, "data": collection.name}
+    metrics |= {"classes": _class_names(collection.tree, split)}
+    run = Run.create(out, f"fewshot-{config.method}")
+    write_json(run.config, {n: getattr(common, n) for n in _SHARED_WITH_TRAIN} | asdict(config))
+    save_learner(learner, run.folder / FILE_NAME)
+    with replacing(run.folder / "edges.png") as partial:
+        picture.save(partial, compress_level=1)
+    write_json(run.metrics, metrics)
+    log.info(f"Saved the network and a picture of its edges in {run.folder}.")
+    return metrics | {"run": str(run.folder)}
+
+
+def _sort_settings(settings: dict[str, Any]) -> tuple[FewShotConfig, dict[str, Any]]:
+    """The few-shot settings, and those shared with `train`."""
+    own = [field.name for field in fields(FewShotConfig)]
+    for name in settings.keys() - (known := [*own, *_SHARED_WITH_TRAIN, "device"]):
+        raise unknown("setting", name, known)
+    config = FewShotConfig(**{name: value for name, value in settings.items() if name in own})
+    return config, {name: value for name, value in settings.items() if name not in own}
+
+
+def _leaf_photos(collection: Collection) -> Collection:
+    """One photo of each group, so that no query is a near copy of a support."""
+    at_leaf = collection.select(collection.tree.at_leaf(collection.nodes))
+    return at_leaf.select(~at_leaf.table["group"].duplicated())
+
+
+def _deal(
+    collection: Collection, config: FewShotConfig, seed: int
+) -> tuple[FewShotConfig, ClassSplit]:
+    """Split the leaves that have enough photos. Among siblings, the ways may have to be fewer."""
+    tree, (leaves, counts) = collection.tree, np.unique(collection.nodes, return_counts=True)
+    shapes = config.shape(), config.shape(testing=True)
+    ways, needed = max(s.ways for s in shapes), max(s.photos_per_leaf for s in shapes)
+    leaves = leaves[counts >= needed]
+    if config.siblings and (most := most_sibling_ways(tree, leaves)) < ways:
+        log.warning(f"No three parents have {ways} leaves each, so episodes have at most {most}.")
+        test_ways = config.test_ways and min(config.test_ways, most)
+        fewer = replace(config, ways=min(config.ways, most), test_ways=test_ways)
+        return _deal(collection, fewer, seed)
+    if left_out := len(tree.leaves) - len(leaves):
+        log.warning(f"{left_out:,} leaves are left out: each has under {needed} distinct photos.")
+    if config.siblings:
+        return config, split_parents(tree, leaves, ways, seed)
+    return config, split_leaves(leaves, ways, seed)
+
+
+def _untrained(
+    collection: Collection,
+    split: ClassSplit,
+    config: FewShotConfig,
+    common: Config,
+    device: torch.device,
+) -> tuple[Learner, Source]:
+    """A network with its inputs. Only the training classes shape its neck."""
+    if common.backbone == CONV4:
+        torch.manual_seed(common.seed)
+        source = PhotoSource(collection.photos, conv4.VIEW, paper=True, device=device)
+        return Learner(config, None).to(device), source
+    backbone = pretrained_backbone(common)
+    network = Network(collection.tree, common, backbone).to_device(device)
+    features = embed(network, collection.photos, cached=True)
+    if config.method == "prototype":
+        config = replace(config, steps=0)  # on fixed features it has nothing to learn
+    torch.manual_seed(common.seed)
+    learner = Learner(config, Features(features.shape[1], backbone.digest()))
+    seen = torch.from_numpy(np.isin(collection.nodes, np.concatenate(split.train)))
+    space, leaves = Space.of(features[seen]), torch.from_numpy(collection.nodes)[seen]
+    gaussians = fit_gaussians(collection.tree, space.points, Targets.as_given(leaves))
+    assert isinstance(learner.encoder, Neck)
+    shape_neck(learner.encoder, space, gaussians)
+    return learner.to(device), FeatureSource(features, device)
+
+
+def _class_names(tree: Taxonomy, split: ClassSplit) -> dict[str, list[str]]:
+    return {
+        part: [tree.full_name(leaf) for leaf in np.sort(np.concatenate(pools))]
+        for part, pools in split._asdict().items()
+    }

@@ -1,0 +1,1 @@
+"""`hrn refine`: proposing missing leaves, and finding labels that look wrong."""
