@@ -39,7 +39,7 @@ class Config:
 
     epochs: int | None = None
     """Passes over the training photos. Without it, as many as make `steps` steps."""
-    steps: int = 60
+    steps: int = 100
     batch_size: int = 256
     optimizer: str = "adamw"
     learning_rate: float = 3e-3
@@ -50,8 +50,10 @@ class Config:
     label_smoothing: float = 0.0
     noise: float = 1.0
     """Noise added to features in training, as a multiple of their spread within a leaf."""
-    shrinkage: float = 0.06
-    """How far that spread is taken for a sphere, in the neck and in self-training."""
+    shrinkage: float = 0.3
+    """How far the neck takes that spread for a sphere. The head learns the rest of its shape."""
+    self_training_shrinkage: float = 0.06
+    """The same in self-training, whose Gaussians have no head after them."""
     drop_path: float = 0.0
 
     aggregator: str = "concat"
@@ -131,6 +133,7 @@ _FINETUNE = {
     "noise": 0.0,
     # Tuned features lie closer together on the training photos than they will on new ones.
     "shrinkage": 0.5,
+    "self_training_shrinkage": 0.5,
 }
 _FINETUNE_FURTHER = {
     "epochs": 20,
@@ -138,6 +141,7 @@ _FINETUNE_FURTHER = {
     "backbone_rate": 1e-4,
     "drop_path": 0.0,
     "shrinkage": 0.9,
+    "self_training_shrinkage": 0.9,
 }
 _PAPER = {
     "backbone": "resnet50.tv_in1k",
@@ -180,6 +184,7 @@ _RANGES = {
     "label_smoothing": (0, 1),
     "noise": (0, 100),
     "shrinkage": (0.001, 1),
+    "self_training_shrinkage": (0.001, 1),
     "anchors": (1, 100),
     "proxies": (1, 100),
     "drop_path": (0, 0.9),

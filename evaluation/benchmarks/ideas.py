@@ -44,8 +44,8 @@ def variants() -> dict[str, tuple[dict[str, Any], list[Any]]]:
             {},
             [patch.object(self_training, "chance_listed", _all_listed)],
         ),
-        "no whitening": ({"shrinkage": 1}, []),
-        "no start at the prototypes": ({"learning_rate": 3e-3, "steps": 60}, [from_zero]),
+        "no whitening": ({"shrinkage": 1, "self_training_shrinkage": 1}, []),
+        "no start at the prototypes": ({"learning_rate": 3e-3}, [from_zero]),
         "class token only": ({}, [_class_token_only()]),
     }
 

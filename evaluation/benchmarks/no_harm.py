@@ -7,7 +7,7 @@ from hrn.inference.assessment import assess
 from hrn.inference.embedding import embed
 
 from .common import arguments, frozen_model, photos, show
-from .scenarios import hardest_coarse, long_tail, unlisted_leaves
+from .scenarios import hardest_coarse, long_tail, small, unlisted_leaves
 
 
 def main() -> None:
@@ -20,6 +20,7 @@ def main() -> None:
             "long tail": long_tail(full, seed),
             "unlisted leaves": unlisted_leaves(full, seed),
             "hardest coarse": hardest_coarse(full, features),
+            "small": small(full, seed),
         }
         for (scenario, collection), method in product(scenarios.items(), ("flat", "hrn")):
             model = frozen_model(collection, method=method, seed=seed)

@@ -29,6 +29,18 @@ def unlisted_leaves(collection: Collection, seed: int) -> Collection:
     )
 
 
+def small(collection: Collection, seed: int) -> Collection:
+    """Twenty leaves, in whole families as far as they go, with 15 training photos each."""
+    tree, rng, keep = collection.tree, np.random.default_rng(seed), _is_test(collection)
+    turn = rng.permutation(len(tree))[tree.parent[tree.leaves]]
+    leaves = tree.leaves[np.argsort(turn, kind="stable")]
+    for leaf in leaves:
+        rows = np.flatnonzero((collection.nodes == leaf) & ~_is_test(collection))
+        keep[rng.permutation(rows)[:15]] = True
+    few = collection.select(keep & np.isin(collection.nodes, leaves[:20]))
+    return relabel(without_leaves(few, leaves[20:]), RATIO, seed)
+
+
 def hardest_coarse(collection: Collection, features: torch.Tensor) -> Collection:
     """Coarse labels go to each leaf's training photos that look the most like another leaf."""
     tree, nodes = collection.tree, collection.nodes
@@ -56,7 +68,8 @@ def without_leaves(collection: Collection, gone: np.ndarray) -> Collection:
     """The same photos in a tree that lacks some leaves; theirs are labelled with the parent."""
     old = collection.tree
     tree = Taxonomy(old.levels, [old.paths[leaf] for leaf in np.setdiff1d(old.leaves, gone)])
-    moved = [tree.index(path[:-1] if node in gone else path) for node, path in enumerate(old.paths)]
+    found = (tree.index(path[:-1] if node in gone else path) for node, path in enumerate(old.paths))
+    moved = [ROOT if node is None else node for node in found]
     table = collection.table.assign(node=np.array([*moved, ROOT])[collection.nodes])
     return replace(collection, tree=tree, table=table, complete=False)
 

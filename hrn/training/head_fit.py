@@ -57,9 +57,8 @@ class HeadFitter:
         labels = Targets.as_given(self.labels).only(rows).given
         if not self.config.self_training:
             return Targets.as_given(labels)
-        return infer_leaves(
-            self.tree, self.space.points, labels, rows, self.complete, self.config.shrinkage
-        )
+        shrinkage = self.config.self_training_shrinkage
+        return infer_leaves(self.tree, self.space.points, labels, rows, self.complete, shrinkage)
 
     @torch.no_grad()
     def prototypes(self, head: Head, targets: Targets) -> Tensor:

@@ -15,7 +15,7 @@ from hrn.training.unlisted import Surroundings, chance_listed
 from hrn.training.whitening import Gaussians
 
 ROUNDS = 6
-SHARPNESS = 30.0
+SHARPNESS = 25.0
 """Cosines to the leaves' means are multiplied by this before the softmax."""
 BALANCE = 0.8
 """How firmly a leaf's share of the inferred photos is pulled towards its share of the labels."""
@@ -35,14 +35,19 @@ class _Pool(NamedTuple):
 
 
 def fit_gaussians(
-    tree: Taxonomy, points: Tensor, targets: Targets, shrinkage: float = Config.shrinkage
+    tree: Taxonomy,
+    points: Tensor,
+    targets: Targets,
+    shrinkage: float = Config.self_training_shrinkage,
 ) -> Gaussians:
-    """The leaves' Gaussians, from given leaf labels and inferred ones."""
-    weights = targets.weights.clone()
-    weights[torch.from_numpy(tree.at_leaf(targets.given.numpy())), 0] = 1
-    return Gaussians.fit(
-        points, _columns(tree, targets.leaves), weights, len(tree.leaves), shrinkage
-    )
+    """The leaves' Gaussians, from given leaf labels and each other photo's likeliest leaf.
+
+    A photo shared between siblings would make their difference count as spread within a leaf.
+    Whitening would shrink it, more photos would be shared, and the siblings would merge.
+    """
+    weights = targets.weights[:, 0].where(~torch.from_numpy(tree.at_leaf(targets.given.numpy())), 1)
+    columns = _columns(tree, targets.leaves[:, 0])
+    return Gaussians.fit(points, columns, weights, len(tree.leaves), shrinkage)
 
 
 def infer_leaves(
@@ -51,7 +56,7 @@ def infer_leaves(
     labels: Tensor,
     rows: Tensor,
     complete: bool,
-    shrinkage: float = Config.shrinkage,
+    shrinkage: float = Config.self_training_shrinkage,
 ) -> Targets:
     """Targets for the photos at `rows`, by expectation-maximisation on `points` [P, D].
 
@@ -109,4 +114,4 @@ def _pools(tree: Taxonomy, labels: np.ndarray, rows: np.ndarray) -> Iterator[_Po
 
 def _columns(tree: Taxonomy, nodes: Tensor) -> Tensor:
     """Each leaf's position among the leaves; something harmless for other nodes."""
-    return torch.searchsorted(torch.from_numpy(tree.leaves), nodes)
+    return torch.searchsorted(torch.from_numpy(tree.leaves), nodes.contiguous())

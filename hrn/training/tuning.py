@@ -54,14 +54,15 @@ def tune(
 def _starting_head(network: Network, train: Collection, rows: Tensor) -> tuple[Head, Targets]:
     """A head that already fits the pretrained features, which a random one would tear apart."""
     features = embed(network, train.photos, cached=True)
-    config = network.config.for_head(network.head.method.defaults)
-
-    def fitter(shrinkage: float) -> HeadFitter:
-        return HeadFitter.of(train, features, replace(config, shrinkage=shrinkage), network.device)
-
-    targets = fitter(Config.shrinkage).targets(torch.arange(len(train)))
-    # Whitening magnifies faint directions, and their gradients would swamp the backbone's.
-    head = fitter(1.0).learn(targets.only(rows)).head
+    config = replace(
+        network.config.for_head(network.head.method.defaults),
+        # Whitening magnifies faint directions, and their gradients would swamp the backbone's.
+        shrinkage=1,
+        self_training_shrinkage=Config.self_training_shrinkage,  # the features are not tuned yet
+    )
+    fitter = HeadFitter.of(train, features, config, network.device)
+    targets = fitter.targets(torch.arange(len(train)))
+    head = fitter.learn(targets.only(rows)).head
     head.method.config = network.config
     return head, targets
 

@@ -51,15 +51,14 @@ class Gaussians(NamedTuple):
     def fit(
         cls, points: Tensor, columns: Tensor, weights: Tensor, leaves: int, shrinkage: float
     ) -> Self:
-        """Photo p belongs to leaf `columns[p, k]` with `weights[p, k]`, which may be 0."""
+        """Photo p belongs to leaf `columns[p]` with `weights[p]`, which may be 0."""
         width = points.shape[1]
         sums, scatter = torch.zeros(leaves, width), torch.zeros(width, width)
-        counts = torch.zeros(leaves).index_add_(0, columns.flatten(), weights.flatten())
-        for rows in torch.nonzero(weights.sum(dim=1))[:, 0].split(_ROWS_AT_ONCE):
-            some, shares = points[rows], weights[rows]
-            scatter.addmm_((some * shares.sum(dim=1, keepdim=True)).T, some)
-            for leaf, share in zip(columns[rows].T, shares.T, strict=True):
-                sums.index_add_(0, leaf, some * share[:, None])
+        counts = torch.zeros(leaves).index_add_(0, columns, weights)
+        for rows in torch.nonzero(weights)[:, 0].split(_ROWS_AT_ONCE):
+            weighted = points[rows] * weights[rows, None]
+            scatter.addmm_(weighted.T, points[rows])
+            sums.index_add_(0, columns[rows], weighted)
         means = sums / counts[:, None].clamp(min=1e-6)
         scatter -= sums.T @ means
         freedom = (counts - 1).clamp(min=0).sum()

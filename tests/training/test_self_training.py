@@ -52,6 +52,16 @@ def test_photos_of_an_unlisted_leaf_keep_their_coarse_label(blobs):
     assert (likeliest == leaves)[~unlisted].float().mean() > 0.95
 
 
+def test_siblings_with_fewer_photos_than_dimensions_do_not_merge():
+    tree = Taxonomy("fs", [(family, species) for family in "abcdef" for species in "xyz"])
+    leaves, torch_rng = torch.from_numpy(tree.leaves).repeat_interleave(16), torch.manual_seed(0)
+    steps = torch.randn(len(tree), 512, generator=torch_rng)
+    features = 3 * steps[torch.from_numpy(tree.parent)[leaves]] + 0.7 * steps[leaves]
+    features += torch.randn(features.shape, generator=torch_rng)
+    targets = infer(tree, features, coarsened(tree, leaves, 2))
+    assert (targets.likeliest == leaves).float().mean() > 0.9
+
+
 def test_held_out_photos_have_no_say(blobs):
     features, leaves = blobs(TREE, 12)
     labels, rows = coarsened(TREE, leaves, 4), torch.arange(20, len(leaves))
@@ -67,7 +77,7 @@ def test_gaussians_match_a_loop_over_the_leaves():
     torch.manual_seed(0)
     points, columns = torch.randn(6000, 4) @ torch.randn(4, 4), torch.randint(3, (6000, 1))
     points += columns
-    fitted = Gaussians.fit(points, columns, torch.ones(6000, 1), 3, 0.2)
+    fitted = Gaussians.fit(points, columns, torch.ones(6000), 3, 0.2)
     means = torch.stack([points[columns[:, 0] == leaf].mean(dim=0) for leaf in range(3)])
     within = (points - means[columns[:, 0]]).T.cov()
     shrunk = within.lerp(within.trace() / 4 * torch.eye(4), 0.2)
@@ -77,7 +87,7 @@ def test_gaussians_match_a_loop_over_the_leaves():
 
 
 def test_one_photo_per_leaf_gives_a_finite_neck():
-    fitted = Gaussians.fit(torch.eye(3), torch.arange(3)[:, None], torch.ones(3, 1), 3, 0.2)
+    fitted = Gaussians.fit(torch.eye(3), torch.arange(3), torch.ones(3), 3, 0.2)
     assert fitted.whitener.isfinite().all()
 
 

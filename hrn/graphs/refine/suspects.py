@@ -12,10 +12,11 @@ from hrn.models.targets import Targets
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import ROOT
 from hrn.training.head_fit import HeadFitter
-from hrn.training.self_training import SHARPNESS, fit_gaussians
+from hrn.training.self_training import fit_gaussians
 
 DOUBT = 0.9
 """A label is listed once the leaves outside it are this likely."""
+_SHARPNESS = 30.0
 _FOLDS = 5
 _ROWS_AT_ONCE = 2048
 
@@ -46,7 +47,7 @@ def find_suspects(photos: HeadFitter, inferred: Targets) -> Suspects:
         for rows in held[labels[held] != ROOT].split(_ROWS_AT_ONCE):
             cosines = gaussians.directions(photos.space.points[rows]) @ means.T
             allowed = leaves_under(index, labels[rows])
-            found.append((rows, *_against(SHARPNESS * cosines, allowed, gaussians.counts > 0)))
+            found.append((rows, *_against(_SHARPNESS * cosines, allowed, gaussians.counts > 0)))
     rows, columns, log_odds = map(torch.cat, zip(*found, strict=True))
     order = log_odds.argsort(descending=True, stable=True)
     order = order[log_odds[order].sigmoid() >= DOUBT]

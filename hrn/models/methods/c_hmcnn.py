@@ -26,7 +26,7 @@ class CHMCNN(PerNode):
     """
 
     reserve = 2.0
-    defaults: ClassVar = {"learning_rate": 1e-3, "steps": 40, "noise": 0.5}
+    defaults: ClassVar = {"learning_rate": 4e-4, "noise": 0.5}
 
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
         super().__init__(tree, width, config)

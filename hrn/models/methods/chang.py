@@ -21,7 +21,7 @@ HIDDEN = 600
 class Chang(PerLevel):
     """One hidden vector, cut into a part per level. A level reads its part and all finer ones."""
 
-    defaults: ClassVar = {"learning_rate": 1e-3, "steps": 40, "noise": 0.5}
+    defaults: ClassVar = {"learning_rate": 4e-4, "noise": 0.5}
 
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
         super().__init__(tree, width, config)

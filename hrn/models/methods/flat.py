@@ -18,7 +18,7 @@ class Flat(Method):
 
     self_trains = False
     leaves_only = True
-    defaults: ClassVar = {"learning_rate": 2e-3, "steps": 40}
+    defaults: ClassVar = {"learning_rate": 2e-3}
 
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
         super().__init__(tree, width, config)

@@ -20,7 +20,7 @@ HIDDEN = 512
 class HMCLMLP(PerNode):
     """An MLP per level, which reads the features and the scores of the level above."""
 
-    defaults: ClassVar = {"learning_rate": 1e-3, "steps": 40, "noise": 0.5}
+    defaults: ClassVar = {"learning_rate": 4e-4, "noise": 0.5}
 
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
         super().__init__(tree, width, config)

@@ -24,7 +24,7 @@ class HMCN(PerNode):
     Outputs are [B, 2 N]: the local logits, then the global ones.
     """
 
-    defaults: ClassVar = {"learning_rate": 3e-4, "steps": 40, "noise": 0.5}
+    defaults: ClassVar = {"learning_rate": 1.5e-4, "noise": 0.5}
 
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
         super().__init__(tree, width, config)

@@ -28,7 +28,7 @@ class HRN(Method):
     Outputs are [B, N + C]: a logit for each node's sigmoid, then the leaves' softmax logits.
     """
 
-    defaults: ClassVar[dict[str, Any]] = {"learning_rate": 3e-4, "steps": 40}
+    defaults: ClassVar[dict[str, Any]] = {"learning_rate": 3e-4}
 
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
         super().__init__(tree, width, config)
