@@ -21,6 +21,8 @@ class Calibration(nn.Module):
 
     sharpness: Tensor
     """The inverse temperature."""
+    sibling_sharpness: Tensor
+    """A factor on it among sibling leaves, where a head errs more than its evidence suggests."""
     unlisted: Tensor
     """Added to the logit of each inner node, which stands for an unlisted leaf under it."""
     gates: Tensor
@@ -31,6 +33,7 @@ class Calibration(nn.Module):
     def __init__(self, levels: int, prototypes: Tensor) -> None:
         super().__init__()
         self.register_buffer("sharpness", torch.tensor(1.0))
+        self.register_buffer("sibling_sharpness", torch.tensor(1.0))
         self.register_buffer("unlisted", torch.tensor(IMPOSSIBLE))
         self.register_buffer("gates", torch.tensor([OPEN_GATE] * levels))
         self.register_buffer("prototypes", prototypes)
@@ -42,7 +45,15 @@ class Calibration(nn.Module):
         return (shares * gates.cumsum(dim=1).exp().index_select(1, index.level)).clamp(max=1)
 
     def logits(self, index: TreeIndex, evidence: Tensor) -> Tensor:
-        return self.sharpness * evidence + self.unlisted * (index.leaf_column[:-1] < 0)
+        """[B, N] of where the photo belongs."""
+        inner = index.leaf_column[:-1] < 0
+        return self.sharpness * self.among_siblings(index, evidence) + self.unlisted * inner
+
+    def among_siblings(self, index: TreeIndex, evidence: Tensor) -> Tensor:
+        """[B, N] `evidence` with each leaf's lag behind its best sibling scaled."""
+        inner = index.leaf_column[:-1] < 0
+        lag = index.best_sibling(evidence.masked_fill(inner, IMPOSSIBLE)) - evidence
+        return evidence + (1 - self.sibling_sharpness) * lag.masked_fill(inner, 0)
 
 
 def likeness(necked: Tensor, prototypes: Tensor) -> Tensor:

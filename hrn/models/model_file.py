@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from hrn.config import Config
@@ -14,7 +15,7 @@ from hrn.models.network import Network
 from hrn.models.tensor_file import TensorFormat
 from hrn.taxonomy import Taxonomy
 
-FORMAT = TensorFormat("hrn", 1, "model file", "Give a run folder or its model.safetensors.")
+FORMAT = TensorFormat("hrn", 2, "model file", "Give a run folder or its model.safetensors.")
 
 
 def save_model(model: Model, path: Path) -> None:
@@ -39,6 +40,8 @@ def save_model(model: Model, path: Path) -> None:
 def load_model(path: Path) -> Model:
     """The model in a file, on the CPU."""
     with FORMAT.reading(path) as (tensors, metadata):
+        if metadata["format_version"] == "1":  # which had one temperature
+            tensors["calibration.sibling_sharpness"] = torch.tensor(1.0)
         return _assemble(metadata, tensors)
 
 

@@ -38,6 +38,7 @@ class TensorFormat:
                 metadata = file.metadata() or {}
                 self._check(path, metadata)
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            # The first few-shot files have no checksum.
             if "checksum" in metadata and _checksum(tensors) != metadata["checksum"]:
                 raise ValueError("its checksum does not match")
             yield tensors, metadata

@@ -24,6 +24,7 @@ class TreeIndex(nn.Module):
     leaf_column: Tensor
     """[N + 1] each node's position in `leaves`, or -1; the last entry stands for `ROOT`."""
     _parent_column: Tensor
+    _first_sibling: Tensor
     _first: Tensor
     _end: Tensor
 
@@ -41,6 +42,7 @@ class TreeIndex(nn.Module):
             "leaves": tree.leaves,
             "leaf_column": leaf_column,
             "_parent_column": tree.parent - starts[tree.level],
+            "_first_sibling": np.searchsorted(tree.parent, tree.parent),
             "_first": first,
             "_end": end,
         }
@@ -73,6 +75,11 @@ class TreeIndex(nn.Module):
     def subtree_max(self, values: Tensor) -> Tensor:
         """[B, N] the maximum over each node and its descendants."""
         return self._reduce_upwards(values, "amax")
+
+    def best_sibling(self, values: Tensor) -> Tensor:
+        """[B, N] the maximum over each node and the other children of its parent."""
+        families = self._first_sibling.expand_as(values)
+        return values.scatter_reduce(1, families, values, "amax").gather(1, families)
 
     def spread(self, leaf_values: Tensor, fill: float) -> Tensor:
         """[B, N] from [B, C], with `fill` at the inner nodes."""

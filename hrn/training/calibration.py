@@ -98,11 +98,12 @@ def _fit_softmax(
     # As in Platt scaling, a few trials without a mistake do not prove certainty.
     doubt = 1 / (len(truth) + 2)
     right = (nodes == truth)[judged].float().clamp(doubt, 1 - doubt)
-    free = torch.zeros(2)
+    free = torch.zeros(3)
 
     def settings() -> dict[str, Tensor]:
         unlisted = torch.tensor(IMPOSSIBLE) if complete else 3 * free[1]
-        return {"sharpness": free[0].clamp(-4, 4).exp(), "unlisted": unlisted}
+        sharpness, among_siblings = free[[0, 2]].clamp(-4, 4).exp()
+        return {"sharpness": sharpness, "sibling_sharpness": among_siblings, "unlisted": unlisted}
 
     def loss() -> Tensor:
         every = functional_call(calibration, settings(), (index, held.evidence, familiarity))

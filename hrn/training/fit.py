@@ -17,7 +17,7 @@ from hrn.models.targets import Targets
 from hrn.taxonomy import ROOT
 from hrn.training.calibration import Rehearsal, calibrate, rehearse
 from hrn.training.checkpoint import Checkpoint
-from hrn.training.folds import ENOUGH_TRIALS, held_out_folds, representative
+from hrn.training.folds import ENOUGH_TRIALS, handicap, held_out_folds, representative
 from hrn.training.head_fit import HeadFitter
 from hrn.training.loop import History
 from hrn.training.memory import exemplar_rows
@@ -62,6 +62,9 @@ def fit_model(
         seen = embed(network, val.photos, cached=not config.tunes_backbone).to(device).float()
         rehearsals.append(rehearse(network.head, prototypes, seen, torch.from_numpy(val.nodes)))
     calibration, *trials = calibrate(tree, prototypes, rehearsals, collection.complete)
+    if folds:
+        from_folds = sum(map(len, folds)) / (sum(map(len, folds)) + len(val))
+        calibration.sibling_sharpness *= 1 + from_folds * handicap(train)
     kept = exemplar_rows(targets, torch.from_numpy(tree.at_leaf(targets.likeliest.numpy())))
     experience = Experience(features[kept], targets.likeliest[kept], *trials)
     return Fit(Model(network, calibration.to(device), experience), history)

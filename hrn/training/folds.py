@@ -11,6 +11,7 @@ from hrn.taxonomy import ROOT, Taxonomy
 
 ENOUGH_TRIALS = 700
 """More held-out leaf labels than this are not worth fitting another head."""
+_HANDICAP = 0.6
 
 
 def held_out_folds(train: Collection, parts: int, coarse_parts: int, seed: int) -> list[Tensor]:
@@ -35,6 +36,15 @@ def held_out_folds(train: Collection, parts: int, coarse_parts: int, seed: int) 
             folds.append(torch.tensor(held.index.to_numpy()))
             trials += tree.at_leaf(held["node"].to_numpy()).sum()
     return folds
+
+
+def handicap(train: Collection) -> float:
+    """How much sharper among siblings a model may be than its folds show, as a share.
+
+    A held-out photo's leaf has fewer labels than its rivals, which matters where labels are few.
+    """
+    counts = np.unique(train.nodes[train.tree.at_leaf(train.nodes)], return_counts=True)[1]
+    return _HANDICAP / float(np.median(counts))
 
 
 def representative(tree: Taxonomy, fold: Tensor, targets: Targets) -> Tensor:

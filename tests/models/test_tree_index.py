@@ -16,6 +16,8 @@ def test_sweeps_match_the_full_matrix(seed, random_tree):
     torch.testing.assert_close(index.path_sum(values), values @ above.float())
     torch.testing.assert_close(index.subtree_sum(values), values @ above.T.float())
     torch.testing.assert_close(index.subtree_max(values), (values[:, None] * above).amax(dim=2))
+    siblings = torch.from_numpy(tree.parent[:, None] == tree.parent)
+    torch.testing.assert_close(index.best_sibling(values), (values[:, None] * siblings).amax(dim=2))
 
 
 def test_no_label_allows_everything_and_asserts_nothing(random_tree):

@@ -10,7 +10,7 @@ from hrn.models.tree_index import TreeIndex
 from hrn.scoring.metrics import calibration_error
 from hrn.taxonomy import ROOT, Taxonomy
 from hrn.training.calibration import Rehearsal, calibrate
-from hrn.training.folds import held_out_folds, representative
+from hrn.training.folds import handicap, held_out_folds, representative
 
 TREE = Taxonomy("fs", [(family, species) for family in "abc" for species in "xyz"])
 INDEX = TreeIndex(TREE)
@@ -74,3 +74,22 @@ def test_a_leaf_that_is_always_labelled_does_not_flood_the_trials():
     targets = Targets(given, leaves[:, None], (given == ROOT).float()[:, None])
     counts = leaves[representative(TREE, torch.nonzero(given != ROOT)[:, 0], targets)].bincount()
     assert counts[leaves[0]] < 50 and counts[leaves[-1]] == 20
+
+
+def test_a_head_that_is_too_sure_only_among_siblings_is_calibrated_at_both_levels():
+    held = rehearsal(4000, 1)
+    leaves = held.evidence[:, 3:].view(-1, 3, 3)
+    best = leaves.amax(dim=2, keepdim=True)
+    held = held._replace(evidence=INDEX.spread((best + 4 * (leaves - best)).flatten(1), IMPOSSIBLE))
+    calibration, scores, right = calibrate(TREE, torch.eye(9), [held], True)
+    assert calibration.sibling_sharpness.item() == pytest.approx(1 / 4, rel=0.25)
+    for level in range(2):
+        assert calibration_error(scores[:, level].numpy(), right[:, level].numpy()) < 0.04
+
+
+def test_folds_are_allowed_for_only_where_labels_are_few():
+    def collection(per_leaf):
+        nodes = [*TREE.leaves.repeat(per_leaf), *[ROOT] * 500]
+        return Collection(TREE, pd.DataFrame({"node": nodes}), "made up")
+
+    assert handicap(collection(3)) > 0.1 and handicap(collection(100)) < 0.01

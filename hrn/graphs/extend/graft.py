@@ -84,6 +84,7 @@ def graft(model: Model, leaves: Sequence[NewLeaf]) -> Model:
     _fit(network, model.network, lesson)
     calibration = Calibration(len(tree.levels), prototypes)
     calibration.gates.copy_(model.calibration.gates)
+    calibration.sibling_sharpness.copy_(model.calibration.sibling_sharpness)
     calibration.load_state_dict(_matching(model, network.head, moved), strict=False)
     return Model(network, calibration.to(network.device), experience)
 
@@ -125,7 +126,8 @@ def _matching(model: Model, head: Head, moved: Tensor) -> dict[str, Tensor]:
         unlisted = old.unlisted.cpu() + (0 if complete else shift)
         return {"sharpness": old.sharpness.cpu() * scale.exp(), "unlisted": unlisted}
 
-    wanted, evidence = habits(old.logits(index, before).cpu()), after.cpu()[:, moved].double()
+    wanted = habits(old.logits(index, before).cpu())
+    evidence = old.among_siblings(index, after[:, moved]).cpu().double()
 
     def mismatch(free: np.ndarray) -> np.ndarray:
         sharpness, unlisted = settings(free).values()
