@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
 
-from hrn.errors import printable
+from hrn.errors import HrnError, printable
 
 from . import options
 from .output import out, print_json, print_table
@@ -19,7 +19,10 @@ _MOST_NODES_SHOWN = 500
 
 
 def check(
-    path: Annotated[Path, Argument(help="A label table or a folder of photos.", metavar="PATH")],
+    path: Annotated[
+        Path | None, Argument(help="A label table or a folder of photos.", metavar="PATH")
+    ] = None,
+    data: options.Data = None,
     taxonomy: options.Taxonomy = None,
     levels: options.Levels = None,
     json: options.Json = False,
@@ -32,7 +35,9 @@ def check(
     """
     from hrn.data import checks
 
-    findings = checks.check(path, taxonomy, levels)
+    if (source := path or data) is None or (path and data):
+        raise HrnError("Give one label table or folder, as in: hrn check labels.csv")
+    findings = checks.check(source, taxonomy, levels)
     if json:
         print_json(findings.to_dict())
     else:

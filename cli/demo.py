@@ -43,4 +43,6 @@ def demo(
     print_metrics(classifier.metrics or {})
     held_out = folder / "photos" / "0002.jpg"
     console.out(f"\nThe held-out picture {held_out}:\n")
-    print_explanation(classifier, held_out, None, folder / "explained.png")
+    figure = folder / "explained.png"
+    print_explanation(classifier.explain(held_out, out=figure))
+    err.print(f"Saved the heat maps as {figure}.")

@@ -8,11 +8,11 @@ from typer import Argument, Option
 from hrn.files import unused_path
 
 from . import options
-from .output import err, print_table
+from .output import err, print_json, print_table, records
 from .output import out as console
 
 if TYPE_CHECKING:
-    from hrn.inference.classifier import Classifier
+    from hrn.inference.explanation import Explanation
 
 
 def explain(
@@ -26,6 +26,7 @@ def explain(
         Option(help="The picture (default: PHOTO-explained.png, here).", metavar="FILE.png"),
     ] = None,
     device: options.Device = None,
+    json: options.Json = False,
 ) -> None:
     """Show a photo's probability at each level, and draw where the model looked.
 
@@ -34,11 +35,15 @@ def explain(
     from hrn.inference.classifier import load
 
     out = out or unused_path(Path(f"{photo.stem}-explained.png"))
-    print_explanation(load(model, device), photo, node, out)
+    explanation = load(model, device).explain(photo, node, out)
+    if json:
+        print_json(records(explanation.table))
+    else:
+        print_explanation(explanation)
+    err.print(f"Saved the heat maps as {out}.")
 
 
-def print_explanation(classifier: "Classifier", photo: Path, node: str | None, out: Path) -> None:
-    explanation = classifier.explain(photo, node, out)
+def print_explanation(explanation: "Explanation") -> None:
     rows = explanation.table[["level", "node", "probability"]].to_numpy()
     print_table(
         ["level", "node", "probability"], ([level, name, f"{p:.3f}"] for level, name, p in rows), 2
@@ -49,4 +54,3 @@ def print_explanation(classifier: "Classifier", photo: Path, node: str | None, o
         print_table(
             ["attended to", "photo", "weight"], ([*names, f"{w:.3f}"] for *names, w in rows), 2
         )
-    err.print(f"Saved the heat maps as {out}.")

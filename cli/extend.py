@@ -15,7 +15,7 @@ def extend(
     leaf: Annotated[str, Option(help="The new leaf's whole path.", metavar='"A > B > C"')],
     photos: Annotated[
         list[Path] | None,
-        Argument(help="A few photos of it, or a folder of them.", metavar="[PHOTO...]"),
+        Argument(help="A few photos of it, or a folder of them.", metavar="PHOTO"),
     ] = None,
     model: options.Model = None,
     attributes: Annotated[

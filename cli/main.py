@@ -5,10 +5,11 @@ import gc
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+import hrn
 from hrn.errors import HrnError, printable
 
 from . import (
@@ -25,7 +26,7 @@ from . import (
     train,
     tree,
 )
-from .output import err, showing_progress
+from .output import err, out, showing_progress
 
 app = typer.Typer(
     help="Classify photos into a taxonomy, from labels at mixed levels.",
@@ -49,6 +50,21 @@ COMMANDS: list[Callable[..., None]] = [
     sweep.sweep,
     compare.compare,
 ]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        out.out(f"hrn {hrn.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _shared(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:

@@ -12,7 +12,7 @@ from hrn.errors import HrnError
 from hrn.files import user_path
 
 from . import options
-from .output import err, print_table
+from .output import err, print_table, records
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 def predict(
     photos: Annotated[
-        list[Path], Argument(help="Photos, or folders of them.", metavar="PHOTO_OR_FOLDER...")
+        list[Path],
+        Argument(
+            help="Photos, folders of them, or tables that list them.", metavar="PHOTO_OR_FOLDER"
+        ),
     ],
     model: options.Model = None,
     accuracy: Annotated[
@@ -81,7 +84,7 @@ def _printing_json(tables: Iterator["DataFrame"]) -> Iterator["DataFrame"]:
     """One array, written as its rows come."""
     before = "["
     for table in tables:
-        for row in table.astype(object).where(table.notna(), None).to_dict("records"):
+        for row in records(table):
             sys.stdout.write(f"{before}\n  {json_text.dumps(row)}")
             before = ","
         yield table

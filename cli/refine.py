@@ -13,7 +13,7 @@ _COUNTS = {
     "with_leaf": "given a leaf",
     "proposed": "leaf proposed",
     "no_leaf_fits": "no listed leaf fits",
-    "suspects": "label looks wrong",
+    "suspects": "of all these, label looks wrong",
 }
 
 

@@ -11,7 +11,7 @@ from hrn.errors import HrnError, printable
 
 from . import options
 from .output import out as console
-from .output import print_table
+from .output import print_json, print_table, records
 
 if TYPE_CHECKING:
     from hrn_evaluation.sweep import Sweep
@@ -68,6 +68,7 @@ def sweep(
     out: Annotated[
         Path | None, Option(help="Its folder (default: one in runs/sweeps/).", metavar="FOLDER")
     ] = None,
+    json: options.Json = False,
 ) -> None:
     """Train and score every combination of some settings, and make tables of the results.
 
@@ -76,11 +77,15 @@ def sweep(
     Example: hrn sweep --dataset cub --method hrn,chang --relabel 0,0.5,0.9 --seed 0,1,2
     """
     flags = options.given(**locals())
+    del flags["json"]
 
     from hrn_evaluation import sweep as library
 
     outcome = library.sweep(**flags)
-    _print_tables(outcome)
+    if json:
+        print_json(records(outcome.results))
+    else:
+        _print_tables(outcome)
     if outcome.failures:
         raise HrnError(_failures(outcome))
 

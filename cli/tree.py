@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
+import hrn
 from hrn.errors import printable
+from hrn.files import user_path
 
 from . import options
 from .output import out
@@ -16,17 +18,23 @@ if TYPE_CHECKING:
 
 def tree(
     taxonomy: Annotated[
-        str, Argument(help="cub, cub-paper, aircraft, cars, or a file.", metavar="NAME_OR_FILE")
+        str,
+        Argument(help="cub, cub-paper, aircraft, cars, a file or a run.", metavar="NAME_OR_FILE"),
     ],
     levels: options.Levels = None,
 ) -> None:
-    """Print a taxonomy.
+    """Print a taxonomy, or the one that a run has learned.
 
     Example: hrn tree cub
     """
     from hrn.data.readers.taxonomies import read_taxonomy
+    from hrn.runs import Run
 
-    found = read_taxonomy(taxonomy, levels)
+    place = user_path(taxonomy)
+    if place.suffix == ".safetensors" or Run(place).config.exists():
+        found = hrn.load(place, "cpu").tree
+    else:
+        found = read_taxonomy(taxonomy, levels)
     print_tree(found, found.name, len(found.levels))
     sizes = (f"{level}: {size:,}" for level, size in zip(found.levels, found.sizes, strict=True))
     out.out("\n" + printable(", ".join(sizes)))

@@ -8,11 +8,19 @@ import pandas as pd
 from hrn.data.photos.finding import one_photo
 from hrn.data.photos.photo import Source
 from hrn.errors import HrnError
-from hrn.files import replacing, user_path
+from hrn.files import user_path
 from hrn.inference.classifier import load
-from hrn.inference.figure import PANEL_SIDE, Panel, overlay, side_by_side, stacked
+from hrn.inference.figure import (
+    PANEL_SIDE,
+    Panel,
+    overlay,
+    require_figure_file,
+    save_figure,
+    side_by_side,
+    stacked,
+)
 from hrn.progress import track
-from hrn.runs import find_model, refuse_existing
+from hrn.runs import find_model
 
 _SIDE = 300
 """Small enough for five methods to fit on a page."""
@@ -29,9 +37,7 @@ def compare(
 
     Each model explains its own answer or, for maps of the same thing, the path down to `node`.
     """
-    if (path := user_path(out)).suffix.lower() != ".png":
-        raise HrnError(f"Cannot write the figure as {out}. End its name in .png.")
-    refuse_existing(path)
+    require_figure_file(path := user_path(out))
     if not (files := [find_model(model) for model in models]):
         raise HrnError("No run was given. Name the runs to compare.")
     picture = one_photo(photo).open(PANEL_SIDE)
@@ -46,6 +52,5 @@ def compare(
         ]
         rows.append(side_by_side(panels, len(panels), _SIDE))
         tables.append(explanation.table.assign(run=str(model), method=method))
-    with replacing(path) as partial:
-        stacked(rows).save(partial, compress_level=3)
+    save_figure(stacked(rows), path)
     return pd.concat(tables, ignore_index=True)

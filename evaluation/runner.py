@@ -1,8 +1,6 @@
 """Running one cell as `hrn train` would, without repeating the work that cells have in common."""
 
 import json
-import re
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +21,7 @@ from hrn.training.fit import fit_model
 from hrn.training.saving import save_results
 from hrn.training.setup import as_training_sees, read_photos
 
+from .cell_names import cell_folder
 from .grid import Cell
 
 
@@ -41,18 +40,15 @@ class Runner:
         self._backbones: dict[tuple[object, ...], Backbone] = {}
 
     def run_of(self, cell: Cell) -> Run:
-        """The cell's folder, named by all that decides its figures. This reads its photos."""
-        config, photos = cell.config, self._read(cell.config)
-        placeless = replace(config, data=None, taxonomy=None, device=None).to_dict()
-        identity = json.dumps([placeless, photos.digest], sort_keys=True)
-        label = re.sub(r"[^\w.-]+", "_", f"{photos.collection.name[:40]}-{config.method[:40]}")
-        code = digest(identity.encode()).hex()[:8]
-        return Run(self._folder / f"{label}-r{config.relabel:g}-seed{config.seed}-{code}")
+        """The cell's folder, which depends on its photos. This reads them."""
+        collection, content = self._read(cell.config)
+        return Run(cell_folder(self._folder, cell.config, collection.name, content))
 
     def train(self, cell: Cell, run: Run) -> None:
         """`metrics.json` is written last, so a cell that has one is finished."""
         config = cell.config
-        write_json(run.config, config.to_dict())
+        if not run.config.exists():
+            write_json(run.config, config.to_dict())
         collection = as_training_sees(self._read(config).collection, config)
         with run.claimed(), devices.explaining_memory():
             backbone = self._backbone(config)

@@ -8,6 +8,8 @@ from typing import Any
 
 from hrn.errors import HrnError
 
+__version__ = "0.2.0"
+
 _HOMES = {
     "Classifier": "hrn.inference.classifier",
     "Method": "hrn.models.method",
@@ -23,6 +25,10 @@ _HOMES = {
 
 __all__ = ["HrnError"]
 __all__ += list(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

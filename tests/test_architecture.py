@@ -1,6 +1,7 @@
 """Imports run one way, and the library never prints."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,17 @@ def test_no_module_imports_a_later_layer(folder):
 def test_the_library_leaves_the_terminal_to_the_command_line():
     used = {name.split(".")[0] for path in (ROOT / "hrn").rglob("*.py") for name in imports(path)}
     assert "torch" in used and not used & {"rich", "typer"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {
+        ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]): path
+        for folder, package in PACKAGES.items()
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    needs = {
+        module: {part for name in imports(path) for part in (name, name.rpartition(".")[0])}
+        for module, path in modules.items()
+    }
+    order = list(TopologicalSorter(needs).static_order())  # which raises at a cycle
+    assert order.index("hrn.taxonomy") < order.index("hrn.training.run")

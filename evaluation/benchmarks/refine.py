@@ -45,7 +45,8 @@ def proposals(truth: Collection, seed: int) -> Iterator[Row]:
     inferred = fitter.targets(torch.arange(len(given)))
     suspects = find_suspects(fitter, inferred)
     for name, method in _RIVALS.items():
-        leaves, confidence = propose(fitter, inferred, method, given.nodes).doubting(suspects)
+        proposals = propose(fitter, inferred, method, given.nodes)
+        leaves, confidence = proposals.doubting(suspects, fitter.labels.numpy())
         wrong = (leaves != truth.nodes)[hidden][np.argsort(confidence[hidden], kind="stable")]
         yield {
             "case": name,

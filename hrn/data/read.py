@@ -65,7 +65,7 @@ def inspect(
     listing = _list(data, tree, levels)
     problems = listing.problems
     tree = tree or listing.labels.build_tree(problems.file)
-    nodes = listing.labels.match(tree, problems)
+    nodes = listing.nodes_in(tree)
     check_names(tree, nodes, problems)
     ties = Ties.find(survey(listing.sources, problems), listing.groups)
     conflicted = find_conflicts(listing, tree, nodes, ties)
@@ -179,7 +179,7 @@ def _read_benchmark(name: str, taxonomy: TreeSource | None) -> Collection:
     benchmark = find_benchmark(name)
     tree = read_taxonomy(benchmark.name if taxonomy is None else taxonomy)
     listing = benchmark.list(tree)
-    nodes = listing.labels.match(tree, listing.problems)
+    nodes = listing.nodes_in(tree)
     ties = Ties.find(survey(listing.sources, listing.problems), None)
     listing.problems.settle()
     assert listing.splits is not None
@@ -218,7 +218,7 @@ def _read_test_photos(
     data: Data, tree: Taxonomy, levels: Levels | None
 ) -> tuple[Collection, np.ndarray]:
     listing = _list(data, tree, levels)
-    nodes, unknown = listing.labels.match_known(tree, listing.problems)
+    nodes, unknown = listing.known_nodes_in(tree)
     splits = np.full(len(nodes), "test", dtype=object)
     if listing.splits is not None and np.isin(listing.splits, ["val", "test"]).any():
         splits = scored_as_test(listing.splits)

@@ -1,6 +1,7 @@
 """What `hrn.train` and `hrn.load` return."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -9,6 +10,8 @@ import pandas as pd
 from hrn import devices, distributed
 from hrn.data.photos.finding import find_photos, one_photo
 from hrn.data.photos.photo import Photo, Source
+from hrn.data.readers.tables import PhotoTable
+from hrn.data.sheets.reading import TABLE_SUFFIXES
 from hrn.data.sheets.writing import write_csv
 from hrn.errors import HrnError
 from hrn.files import user_path
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
     from hrn.inference.explanation import Explanation
 
 Photos: TypeAlias = Source | Iterable[Source] | pd.DataFrame
-"""Files, folders, PIL images, arrays, or a table with an `image` column of those."""
+"""Files, folders, PIL images, arrays, or tables that list photos."""
 
 
 class Classifier:
@@ -48,14 +51,15 @@ class Classifier:
     ) -> pd.DataFrame:
         """Answer at the deepest level at which `accuracy` of the answers should be right.
 
-        An unreadable photo gets a row with its `error`. `out` also writes the table as CSV.
+        An unreadable photo gets a row with its `error`. `out` also writes the table as CSV. The
+        answers for a DataFrame keep its index.
         """
         if out is not None:
             require_answers_file(out := user_path(out))
         table = pd.concat(_some(self.stream(photos, accuracy)), ignore_index=True)
         if out is not None:
             write_csv([table], out)
-        return table
+        return table.set_axis(photos.index) if isinstance(photos, pd.DataFrame) else table
 
     def stream(self, photos: Photos, accuracy: float = DEFAULT_ACCURACY) -> Iterator[pd.DataFrame]:
         """`predict`'s table in pieces, for more photos than fit in memory."""
@@ -94,11 +98,8 @@ class Classifier:
         """Show where the model looked, for its answer at each level or for `node`'s path."""
         from hrn.inference.explanation import explain
 
-        picture = one_photo(photo)
-        if out is not None and _same_file(picture.source, user_path(out)):
-            raise HrnError(f"{out} is the photo itself. Choose another --out.")
         with devices.explaining_memory():
-            explanation = explain(self.model, picture, node, self.run)
+            explanation = explain(self.model, one_photo(photo), node, self.run)
         if out is not None:
             explanation.save(out)
         return explanation
@@ -122,15 +123,15 @@ def load(model: str | Path | None = None, device: str | None = None) -> Classifi
 
 
 def photos_in(photos: Photos) -> Iterator[Photo]:
+    """A table, in a file or in memory, stands for the photos that it lists."""
     if isinstance(photos, pd.DataFrame):
-        if "image" not in photos:
-            raise HrnError("A table of photos needs a column called 'image'.")
-        photos = list(photos["image"])
-    return find_photos(photos)
-
-
-def _same_file(source: Source, path: Path) -> bool:
-    return isinstance(source, Path) and source.exists() and path.exists() and source.samefile(path)
+        yield from PhotoTable.from_frame(photos).photos()
+    elif isinstance(photos, str | Path) and str(photos).lower().endswith(TABLE_SUFFIXES):
+        yield from PhotoTable.from_file(user_path(photos)).photos()
+    elif isinstance(photos, list | tuple):
+        yield from chain.from_iterable(map(photos_in, photos))
+    else:
+        yield from find_photos(photos)
 
 
 def _some(tables: Iterable[pd.DataFrame]) -> list[pd.DataFrame]:

@@ -11,10 +11,9 @@ from PIL import Image
 from hrn.data.photos.loading import as_pixels
 from hrn.data.photos.photo import Photo
 from hrn.data.photos.views import View
-from hrn.errors import HrnError
-from hrn.files import replacing, user_path
+from hrn.files import user_path
 from hrn.inference.attended import THUMBNAIL_SIDE, attended_photos
-from hrn.inference.figure import PANEL_SIDE, Panel, overlay, side_by_side, stacked
+from hrn.inference.figure import PANEL_SIDE, Panel, overlay, save_figure, side_by_side, stacked
 from hrn.inference.heat_maps import heat_maps
 from hrn.models.model import Model
 from hrn.runs import Run
@@ -33,16 +32,7 @@ class Explanation:
     """The training photos that weighed most, as `attended_photos` gives them."""
 
     def save(self, out: str | Path) -> None:
-        if (path := user_path(out)).suffix.lower() not in (
-            ".png",
-            ".jpg",
-            ".jpeg",
-            ".webp",
-            ".pdf",
-        ):
-            raise HrnError(f"Cannot write a picture as {out}. End its name in .png or .jpg.")
-        with replacing(path) as partial:
-            self.figure.save(partial, compress_level=3)
+        save_figure(self.figure, user_path(out))
 
 
 def explain(

@@ -7,10 +7,14 @@ from typing import NamedTuple
 
 import matplotlib
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import ExifTags, Image, ImageDraw, ImageFont, ImageOps
+
+from hrn.errors import HrnError
+from hrn.files import replacing
 
 PANEL_SIDE = 420
 
+_MARK = "hrn heat maps"
 _GAP = 14
 _HEADER = 58
 _INK, _FAINT, _ACCENT = "#1c2430", "#66717f", "#c2410c"
@@ -63,6 +67,27 @@ def stacked(rows: Sequence[Image.Image]) -> Image.Image:
         sheet.paste(row, (0, top))
         top += row.height
     return sheet
+
+
+def require_figure_file(path: Path) -> None:
+    """A figure may replace an earlier figure, but never a photo."""
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp", ".pdf"):
+        raise HrnError(f"Cannot write a picture as {path}. End its name in .png or .jpg.")
+    if path.exists() and path.stat().st_size and not _is_figure(path):
+        raise HrnError(f"{path} exists and is no figure that hrn drew. Choose another --out.")
+
+
+def save_figure(figure: Image.Image, path: Path) -> None:
+    require_figure_file(path)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = _MARK
+    with replacing(path) as partial:
+        figure.save(partial, compress_level=3, exif=exif, creator=_MARK)
+
+
+def _is_figure(path: Path) -> bool:
+    content = path.read_bytes()
+    return any(_MARK.encode(encoding) in content for encoding in ("ascii", "utf-16-be"))  # or PDF
 
 
 def _write(

@@ -1,12 +1,12 @@
 """`split.csv`: which photos a run learned from, so that none of them is ever scored."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import numpy as np
 import pandas as pd
 
 from hrn.data.collection import Collection
+from hrn.data.photos.photo import IN_MEMORY, Photo
 from hrn.data.read import Data, Levels, read_for_scoring
 from hrn.data.sheets.reading import read_sheet
 from hrn.errors import HrnError
@@ -22,7 +22,7 @@ def split_table(collection: Collection) -> pd.DataFrame:
             "image": [photo.name for photo in collection.photos],
             "label": list(map(collection.tree.full_name, collection.nodes)),
             "split": collection.table["split"],
-            "fingerprint": list(_fingerprints(collection)),
+            "fingerprint": list(map(_fingerprint, collection.photos)),
         }
     )
 
@@ -58,7 +58,7 @@ def _own_test_split(tree: Taxonomy, run: Run) -> Collection:
     saved = read_sheet(run.split).query("split == 'test'")
     if saved.empty:
         raise HrnError(f"{run.folder} held out no photos. Give --data or --dataset.")
-    if saved["image"].isin(["<image>", "<array>"]).any():
+    if saved["image"].isin(IN_MEMORY).any():
         raise HrnError(f"{run.folder} was trained on pictures in memory. Pass them as data.")
     nodes = {tree.full_name(node): node for node in range(ROOT, len(tree))}
     table = pd.DataFrame({"image": saved["image"], "source": saved["image"]}).assign(
@@ -74,7 +74,14 @@ def _without_learned(test: Collection, path: Path) -> Collection:
     """
     saved = read_sheet(path)
     learned = set(saved["fingerprint"]) - set(saved.loc[saved["split"] == "test", "fingerprint"])
-    fresh = np.array([mark not in learned for mark in _fingerprints(test)])
+    names = {PurePath(name).name for name in saved.loc[saved["fingerprint"].isin(learned), "image"]}
+
+    def is_learned(photo: Photo) -> bool:
+        if _fingerprint(photo) in learned:
+            return True
+        return PurePath(photo.name).name in names and _other_fingerprint(photo) in learned
+
+    fresh = ~np.array(list(map(is_learned, test.photos)), bool)
     if not fresh.any():
         raise HrnError(f"The model learned from every photo in {test.name}. Score other photos.")
     if not fresh.all():
@@ -82,6 +89,13 @@ def _without_learned(test: Collection, path: Path) -> Collection:
     return test.select(fresh)
 
 
-def _fingerprints(collection: Collection) -> Iterator[str]:
+def _fingerprint(photo: Photo) -> str:
     # The letter keeps a spreadsheet from taking one for a number.
-    return (f"x{photo.fingerprint().hex()}" for photo in collection.photos)
+    return f"x{photo.fingerprint().hex()}"
+
+
+def _other_fingerprint(photo: Photo) -> str | None:
+    """A file's as a PIL image, or a PIL image's as its file: a run may have learned either."""
+    if isinstance(photo.source, str | Path):
+        return _fingerprint(Photo(photo.open()))
+    return _fingerprint(Photo(photo.name)) if Path(photo.name).is_file() else None

@@ -128,9 +128,10 @@ def _logging_to(path: Path) -> Iterator[None]:
 
 def _introduction(collection: Collection, config: Config, device: torch.device) -> str:
     train = collection.split("train")
+    settled = " or with a parent of one leaf" * (collection.complete and not config.spatial)
     precision = str(devices.fast_dtype(device)).removeprefix("torch.")
     return (
         f"Recipe {config.recipe}: {config.method} on {config.backbone} at {config.image_size} px, "
         f"on {device} in {precision}.\n{len(train):,} training photos of {collection.name}, "
-        f"{collection.tree.at_leaf(train.nodes).sum():,} labelled with a leaf."
+        f"{collection.tree.at_leaf(train.nodes).sum():,} labelled with a leaf{settled}."
     )

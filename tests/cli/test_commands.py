@@ -8,6 +8,7 @@ import pytest
 from hrn_cli.main import COMMANDS
 from PIL import Image
 
+import hrn
 from hrn.training import run
 
 
@@ -93,3 +94,19 @@ def test_the_demo_runs_the_real_pipeline_and_is_never_the_newest_run(hrn_cli, ti
     assert result.exit_code == 0 and "Synthetic" in result.stdout and "species" in result.stdout
     assert len(list(Path("runs").glob("*/explained.png"))) == 1
     assert "no finished run" in hrn_cli("evaluate").stderr
+
+
+def test_the_version_is_printed(hrn_cli):
+    assert hrn_cli("--version").stdout.strip() == f"hrn {hrn.__version__}"
+
+
+def test_a_runs_tree_and_explanation_reach_a_script(trained, creatures, hrn_cli):
+    assert "species: 12" in hrn_cli("tree", trained.run.folder).stdout
+    photo = creatures.parent / "photos" / "0002.jpg"
+    rows = json.loads(hrn_cli("explain", photo, "--model", trained.run.folder, "--json").stdout)
+    assert [row["level"] for row in rows] == ["order", "family", "species"]
+
+
+def test_check_takes_its_photos_as_train_does(creatures, hrn_cli):
+    assert hrn_cli("check", "--data", creatures).stdout == hrn_cli("check", creatures).stdout != ""
+    assert "Give one" in hrn_cli("check").stderr

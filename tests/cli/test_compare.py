@@ -27,7 +27,7 @@ def test_a_row_per_run_shows_the_same_node(hrn_cli, trained, quick, photo):
     ("more", "message"),
     [
         (["nowhere"], "There is no model at nowhere"),
-        (["--out", "mine.png"], "already exists"),
+        (["--out", "mine.png"], "no figure that hrn drew"),
         (["--out", "figure.txt"], "End its name in .png"),
         (["--node", "Dodo"], "Unknown node 'Dodo'"),
     ],

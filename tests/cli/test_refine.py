@@ -49,7 +49,7 @@ def test_the_input_comes_back_untouched_with_proposals_under_its_labels(refine, 
     assert set(suspects) <= set(read("new-suspects.csv")["image"])
 
     sheet = Path("new.html").read_text()
-    shown = re.findall('<span class="note">(.*?)</span>', sheet)[:3]
+    shown = re.findall('<span class="note">(.*?)</span>', sheet.partition('id="proposals"')[2])[:3]
     confidence = made.set_index("image")["confidence"].astype(float)
     assert confidence[shown].tolist() == sorted(confidence)[:3]
     assert f"first 3 of {len(made)}" in sheet
@@ -63,6 +63,22 @@ def test_relabelling_scores_the_proposals_and_leaves_the_test_split_alone(
     assert (table["source"] == "held out").equals(table["split"] == "test")
     found = (table["proposed"].str.split(" > ").str[-1] == table["species"]).sum()
     assert table.attrs["hidden"] == 48 and table.attrs["accuracy"] == found / 48 > 0.5
+
+
+def test_a_proposal_becomes_a_label_only_once_it_is_checked(labels, settings):
+    table = hrn.refine(labels.set_axis(labels.index + 100), **settings)
+    assert table.index[0] == 100
+    given, findings = hrn.check(labels).collection.nodes, hrn.check(table)
+    assert (findings.collection.nodes == given).all()
+    assert "unchecked-proposal" in [problem.kind for problem in findings.warnings]
+    assert "a model's guesses" in hrn.check(table, levels="proposed").errors[0].message
+
+    row = list(table["source"]).index("model-labelled")
+    table.loc[100 + row, "source"] = "Checked "
+    adopted = hrn.check(table).collection
+    assert list((adopted.nodes != given).nonzero()[0]) == [row]
+    assert adopted.tree.full_name(adopted.nodes[row]) == table["proposed"].iloc[row]
+    assert (hrn.check(hrn.refine(table, **settings)).collection.nodes == adopted.nodes).all()
 
 
 def test_users_text_and_columns_survive(labels, settings):

@@ -145,6 +145,19 @@ def test_which_columns_are_levels(header, rows, levels, table):
     assert read_collection(data=table(header, *rows)).tree.levels == tuple(levels.split())
 
 
+@pytest.mark.parametrize("ranks", [RANKS, "Bird Order,Family (Latin),Common name"])
+def test_a_column_of_row_numbers_is_no_level(ranks, table, labels):
+    birds = [*BOTH, "Passeriformes,Corvidae,Fish Crow", "Passeriformes,Paridae,Great Tit"]
+    rows = [f"{at},{birds[at % 4]}" for at in range(24)]
+    assert labels(table(f"Nr.,{ranks}", *rows))[:2] == [JAY, DUCK]
+
+
+def test_the_suggested_levels_are_whole_and_can_be_pasted_into_a_shell(table):
+    data = table("Order,Family,Species (common)", *BOTH, "Passeriformes,Corvidae,Fish Crow")
+    with pytest.raises(HrnError, match=r"--levels 'Order,Family,Species \(common\)'$"):
+        read_collection(data=data)
+
+
 @pytest.mark.parametrize(
     ("header", "rows"),
     [

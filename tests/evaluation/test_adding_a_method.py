@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from hrn_evaluation import runner
+from hrn_evaluation.sweep import sweep
 
 import hrn
 from hrn.models import methods
@@ -44,3 +45,26 @@ def test_in_a_script(creatures, tiny_resnet, monkeypatch, capsys):
     exec(METHOD + SCRIPT, script := {})
     assert not script["study"].failures and len(script["study"].finished) == 4
     assert "marginal" in capsys.readouterr().out
+
+
+def test_from_a_file_that_the_environment_names(quick, hrn_cli, monkeypatch):
+    Path("mine.py").write_text(METHOD)
+    monkeypatch.setenv("HRN_METHODS", "mine.py")
+    hrn.train(**quick, method="marginal", out="run")
+    del METHODS["marginal"]
+    assert hrn_cli("evaluate", "--model", "run").exit_code == 0
+    del METHODS["marginal"]
+    monkeypatch.delenv("HRN_METHODS")
+    assert "set HRN_METHODS" in hrn_cli("evaluate", "--model", "run").stderr
+
+
+def test_a_sweep_trains_again_when_the_methods_code_changes(quick, monkeypatch):
+    def cell(code, file):
+        Path(file).write_text(code)
+        monkeypatch.setenv("HRN_METHODS", file)
+        METHODS.pop("marginal", None)
+        return sweep(**quick, method="marginal", epochs=1, out="sweep").finished[0].folder
+
+    first = cell(METHOD, "first.py")
+    assert cell(f"# a remark\n{METHOD}", "same.py") == first
+    assert cell(METHOD.replace("(-allowed", "(-2 * allowed"), "changed.py") != first

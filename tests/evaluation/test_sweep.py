@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from hrn_evaluation import runner
 from hrn_evaluation.sweep import sweep, time_left
 
 import hrn
+from hrn.config import Config
 from hrn.models.method import METHODS
 from hrn.runs import Run
 
@@ -78,10 +80,27 @@ def test_a_cell_runs_again_if_its_labels_change_and_not_if_they_move(small, call
     assert len(fits) == 2
 
 
+def test_a_paper_cell_of_the_first_release_is_not_trained_again(small, calls):
+    small |= {"recipe": "paper", "batch_size": 32}
+    cell = Run(Path("sweep/cells") / sweep(**small).finished[0].folder)
+    old = json.loads(cell.config.read_text()) | {"steps": 60, "shrinkage": 0.06}
+    del old["self_training_shrinkage"]
+    cell.config.write_text(json.dumps(old))
+    photos = runner._with_digest(runner.read_photos(Config(**old))).digest
+    identity = json.dumps([old | dict.fromkeys(["data", "device"]), photos], sort_keys=True)
+    name = cell.folder.name[:-8] + hashlib.sha256(identity.encode()).hexdigest()[:8]
+    cell.folder.rename(cell.folder.with_name(name))
+    fits = calls("fit_model")
+    assert sweep(**small).finished[0].folder == name and not fits
+    assert sweep(**small, learning_rate=1e-4).finished[0].folder != name
+
+
 def test_a_failed_cell_is_listed_and_tried_again(small, monkeypatch):
     class Broken(METHODS["flat"]):
         def loss(self, outputs, labels):
-            raise ZeroDivisionError("oops")
+            if not Path("mended").exists():
+                raise ZeroDivisionError("oops")
+            return super().loss(outputs, labels)
 
     monkeypatch.setitem(METHODS, "mine", Broken)
     settings = small | {"method": ["mine", "flat"]}
@@ -90,7 +109,7 @@ def test_a_failed_cell_is_listed_and_tried_again(small, monkeypatch):
     ((cell, reason),) = outcome.failures
     (trace,) = Path("sweep").rglob("error.txt")
     assert "method mine" in cell and "oops" in reason and "in loss" in trace.read_text()
-    monkeypatch.setitem(METHODS, "mine", METHODS["flat"])
+    Path("mended").touch()
     assert not sweep(**settings).failures and not trace.exists()
 
 

@@ -30,6 +30,36 @@ def test_paths_images_arrays_and_tables_give_one_answer(trained, photo):
     assert trained.predict(pd.DataFrame({"image": [photo]}))["species"][0] == table["species"][0]
 
 
+def test_a_table_stands_for_the_photos_that_it_lists(trained, creatures, photo):
+    from_file = trained.predict([creatures])
+    assert list(from_file["image"]) == list(pd.read_csv(creatures)["image"])
+    assert (from_file["error"] == "").all()
+    frame = pd.DataFrame({"was": "old.jpg", "Photo": [Image.open(photo).copy(), None]}, [7, 3])
+    answers = trained.predict(frame)
+    assert answers.loc[7, "species"] == trained.predict(photo)["species"][0]
+    assert "No photo is named" in answers.loc[3, "error"]
+
+
+def test_every_path_may_start_at_the_home_folder(quick, photo, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    classifier = hrn.train(**quick, method="flat", out="~/run")
+    shutil.copy(photo, home / "a.jpg")
+    classifier.predict("~/a.jpg", out="~/a.csv")
+    hrn.load("~/run", "cpu").explain("~/a.jpg", out="~/a.png")
+    assert sorted(path.name for path in home.iterdir()) == ["a.csv", "a.jpg", "a.png", "run"]
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "pdf"])
+def test_a_figure_replaces_an_earlier_one_but_never_a_photo(suffix, trained, photo):
+    explanation = trained.explain(photo, out=f"maps.{suffix}")
+    explanation.save(f"maps.{suffix}")
+    Image.open(photo).save(mine := Path(f"mine.{suffix}"))
+    before = mine.read_bytes()
+    with pytest.raises(hrn.HrnError, match="no figure that hrn drew"):
+        explanation.save(mine)
+    assert mine.read_bytes() == before
+
+
 def test_the_answer_is_a_node_of_the_predicted_path(trained, creatures):
     table = trained.predict(creatures.parent / "photos", accuracy=0.8)
     answered = table[table["label"] != ""]
@@ -80,6 +110,15 @@ def test_evaluate_never_scores_a_photo_that_was_learned(trained, creatures):
     table = pd.read_csv(creatures).drop(columns="split")
     table["image"] = [creatures.parent / image for image in table["image"]]
     assert trained.evaluate(table)["photos"] == 48
+    assert trained.evaluate(table.assign(image=table["image"].map(Image.open)))["photos"] == 48
+
+
+def test_a_photo_that_was_learned_as_an_image_is_not_scored_as_a_file(quick, creatures):
+    table = pd.read_csv(creatures)
+    table["image"] = [creatures.parent / image for image in table["image"]]
+    in_memory = table.assign(image=table["image"].map(Image.open))
+    classifier = hrn.train(**quick | {"data": in_memory}, method="flat")
+    assert classifier.evaluate(table.drop(columns="split"))["photos"] == 48
 
 
 def test_the_model_file_alone_predicts_and_holds_no_paths(trained, photo, tmp_path_factory):
@@ -144,5 +183,5 @@ def test_explain_agrees_with_predict_and_maps_any_node(trained, photo):
     assert table["probability"].iloc[-1] == pytest.approx(row["species_p"], abs=1e-4)
     other = trained.explain(photo, node="spotted_flyer").table
     assert list(other["path"]) == ["Flyer", "Flyer > Spotted flyer"]
-    with pytest.raises(hrn.HrnError, match="photo itself"):
+    with pytest.raises(hrn.HrnError, match="no figure that hrn drew"):
         trained.explain(photo, out=photo)

@@ -77,7 +77,7 @@ def test_gaussians_match_a_loop_over_the_leaves():
     torch.manual_seed(0)
     points, columns = torch.randn(6000, 4) @ torch.randn(4, 4), torch.randint(3, (6000, 1))
     points += columns
-    fitted = Gaussians.fit(points, columns, torch.ones(6000), 3, 0.2)
+    fitted = Gaussians.fit(points, columns[:, 0], torch.ones(6000), 3, 0.2)
     means = torch.stack([points[columns[:, 0] == leaf].mean(dim=0) for leaf in range(3)])
     within = (points - means[columns[:, 0]]).T.cov()
     shrunk = within.lerp(within.trace() / 4 * torch.eye(4), 0.2)

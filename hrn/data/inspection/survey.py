@@ -98,9 +98,7 @@ def _look_at_all(
 
 def _look_at(source: Source | None) -> bytes | HrnError:
     """A photo's record, or why there is none."""
-    if source is None:
-        return HrnError("No photo is named. Fill in its path, or remove the row.")
-    photo = Photo(source)
+    photo = Photo("" if source is None else source)
     try:
         picture = photo.open(2 * THUMBNAIL_SIDE)
         thumbnail = picture.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR)

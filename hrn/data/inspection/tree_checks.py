@@ -90,12 +90,17 @@ def _slips(key: str) -> Iterator[str]:
 
 def _placeholders(tree: Taxonomy, keys: list[str]) -> Iterator[tuple[str, str, list[int]]]:
     for node, key in enumerate(keys):
-        if key in _PLACEHOLDERS:
+        if _is_placeholder(key):
             message = (
                 f"'{tree.full_name(node)}' is read as a class. If '{tree.name(node)}' means "
                 "'not identified', leave it blank."
             )
             yield "placeholder", message, [node]
+
+
+def _is_placeholder(key: str) -> bool:
+    """`unknown`, and names that an observer has left open: `Corvus sp.`, `Fish Crow?`."""
+    return key in _PLACEHOLDERS or key.endswith((" sp", " sp.", " spp", " spp.", " indet.", "?"))
 
 
 def check_counts(tree: Taxonomy, nodes: np.ndarray, train: np.ndarray, problems: Problems) -> None:
@@ -104,6 +109,8 @@ def check_counts(tree: Taxonomy, nodes: np.ndarray, train: np.ndarray, problems:
     scarce = tree.is_leaf & (counts < FEW_PHOTOS)
     rows = positions_by_value(nodes, np.append(scarce, False)[nodes])
     for leaf, positions in rows.items():
+        if _is_placeholder(name_key(tree.name(leaf))):
+            continue  # it has its own warning, and more photos would not help
         message = (
             f"'{tree.full_name(leaf)}' has too few training photos ({counts[leaf]}). Give it "
             f"{FEW_PHOTOS} or more."

@@ -16,6 +16,9 @@ from hrn.errors import HrnError
 
 Source = str | Path | Image.Image | np.ndarray
 
+IN_MEMORY = ("<image>", "<array>")
+"""The names of a PIL image without a file, and of an array."""
+
 # Pillow knows many more formats, and starts another program for some.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "AVIF")
 _DEGRADATION = 4
@@ -40,15 +43,19 @@ class Photo:
     """Pixels to cut from the bottom."""
     degraded: bool = False
     """Shrink to a quarter of each side, nearest-neighbour, as the paper's experiment does."""
+    alias: str | None = None
+    """What a table calls the photo."""
 
     @property
     def name(self) -> str:
         """What messages and tables call the photo."""
+        if self.alias is not None:
+            return self.alias
         if isinstance(self.source, str | Path):
             return str(self.source)
         if isinstance(self.source, Image.Image):
-            return str(getattr(self.source, "filename", "") or "<image>")
-        return "<array>"
+            return str(getattr(self.source, "filename", "") or IN_MEMORY[0])
+        return IN_MEMORY[1]
 
     def open(self, size: int | None = None) -> Image.Image:
         """The upright RGB picture; a large file is reduced, but no side to less than `size`."""
@@ -103,6 +110,8 @@ class Photo:
         return image, longest / max(image.size)
 
     def _unreadable(self, error: Exception) -> HrnError:
+        if not self.name:
+            return HrnError("No photo is named. Fill in its path, or remove the row.")
         if isinstance(error, FileNotFoundError):
             cause = "there is no such file. Check the path"
         elif isinstance(error, Image.DecompressionBombError):

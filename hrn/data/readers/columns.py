@@ -1,6 +1,7 @@
 """Which columns of a table are the levels of a tree, and in what order."""
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Sequence
 from functools import cmp_to_key
@@ -104,20 +105,25 @@ def numbered_levels(count: int) -> list[str]:
 def infer_levels(table: pd.DataFrame, file: str, *, row_per_leaf: bool = False) -> list[str]:
     """The columns that hold labels, coarse to fine. Where that is unclear, ask."""
     candidates = label_candidates(table, file)
+    if not row_per_leaf:
+        candidates = [name for name in candidates if not _numbers_rows(table[name])] or candidates
     distinct = table[candidates].drop_duplicates()
     if len(candidates) == 1:
         levels, clear = candidates, True
     elif levels := _ladder(distinct):
         others = [name for name in candidates if name not in levels]
-        clear = not any(_may_be_level(distinct, name, levels) for name in others)
+        fitting = [name for name in others if _may_be_level(distinct, name, levels)]
+        clear = not fitting
+        if fitting := [name for name in fitting if not _is_free_text(table[name])]:
+            levels = _coarse_to_fine(distinct, levels + fitting)
     else:
-        levels = sorted(candidates, key=cmp_to_key(lambda a, b: _compare(distinct[a], distinct[b])))
+        levels = _coarse_to_fine(distinct, candidates)
         clear = all(_refines(distinct[a], distinct[b]) for a, b in pairwise(levels))
         clear &= row_per_leaf or not _is_free_text(table[levels[-1]])
     if not clear:
         raise HrnError(
             f"{file}: it is unclear which of the columns {', '.join(candidates)} are levels. "
-            f"Name them, coarse to fine, as in --levels {','.join(levels)}"
+            f"Name them, coarse to fine, as in --levels {shlex.quote(','.join(levels))}"
         )
     if unused := [name for name in table if name not in levels]:
         message = f"{file}: labels come from {', '.join(levels)}, not from {some(unused)}."
@@ -156,6 +162,16 @@ def _is_free_text(column: pd.Series) -> bool:
     """Remarks, different in nearly every row, would otherwise pass for the finest level."""
     cells = column[column != ""]
     return len(column) >= 20 and cells.nunique() > 0.8 * len(cells)
+
+
+def _numbers_rows(column: pd.Series) -> bool:
+    """Whether a column gives each row a whole number of its own, whatever its header."""
+    is_level = header_key(str(column.name)) in LEVEL_HEADERS
+    return not is_level and _is_free_text(column) and _mostly(column, re.compile(r"\d+\.?"))
+
+
+def _coarse_to_fine(table: pd.DataFrame, names: list[str]) -> list[str]:
+    return sorted(names, key=cmp_to_key(lambda a, b: _compare(table[a], table[b])))
 
 
 def _ladder(table: pd.DataFrame) -> list[str]:

@@ -10,7 +10,7 @@ from hrn.data.photos.finding import is_photo_name, no_photos, walk
 from hrn.data.problems import Problems, some
 from hrn.data.readers.labels import Labels
 from hrn.data.readers.listing import SPLITS, Listing, label_table
-from hrn.data.sheets.reading import WORKBOOK_SUFFIXES
+from hrn.data.sheets.reading import TABLE_SUFFIXES
 from hrn.errors import HrnError
 
 
@@ -54,9 +54,8 @@ def _has_split_folders(folder: Path, tops: set[str]) -> bool:
 
 
 def _report_others(folder: Path, others: list[tuple[str, ...]], problems: Problems) -> None:
-    table_suffixes = (".csv", ".tsv", *WORKBOOK_SUFFIXES)
     for name, *deeper in others:
-        if not deeper and name.lower().endswith(table_suffixes):
+        if not deeper and name.lower().endswith(TABLE_SUFFIXES):
             problems.warn(
                 "unused-table",
                 f"Labels come from the subfolders. To use the table, pass {folder / name}.",

@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import compress
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from hrn.data.limits import enforce
-from hrn.data.problems import Problems
+from hrn.data.problems import Problems, some
 from hrn.data.readers.columns import level_names, numbered_levels
 from hrn.errors import unknown
 from hrn.grouping import positions_by_value
@@ -70,6 +71,9 @@ class Labels:
         finder = _Finder(self, tree)
         found = [finder.find_ancestor(path) for path in finder.paths]
         cut = np.array([not finder.find(path) for path in finder.paths])
+        if cut.any():
+            names = [SEPARATOR.join(path) for path in compress(self.paths, cut)]
+            problems.warn("unknown-label", f"The model does not know {some(names)}.")
         return self._settle(found, finder, problems), cut[self.codes]
 
     def _settle(self, found: list[list[int]], finder: "_Finder", problems: Problems) -> np.ndarray:

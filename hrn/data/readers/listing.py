@@ -7,6 +7,7 @@ import pandas as pd
 
 from hrn.data.problems import Problems
 from hrn.data.readers.labels import Labels
+from hrn.taxonomy import ROOT, Taxonomy
 
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -32,6 +33,24 @@ class Listing:
     """`train`, `val` or `test`, if the input names a split."""
     groups: np.ndarray | None = None
     """The name of each row's group, or an empty one, if the input has groups."""
+    checked: Labels | None = None
+    """Proposals that a person has adopted. They replace their rows' labels; the rest are blank."""
+
+    def nodes_in(self, tree: Taxonomy) -> np.ndarray:
+        """[P] each row's node. A label that is no node, or several, is an error, and `ROOT`."""
+        nodes = self.labels.match(tree, self.problems)
+        if self.checked is None:
+            return nodes
+        adopted = self.checked.match(tree, self.problems)
+        return np.where(adopted == ROOT, nodes, adopted)
+
+    def known_nodes_in(self, tree: Taxonomy) -> tuple[np.ndarray, np.ndarray]:
+        """[P] each row's node or its deepest ancestor in `tree`, and [P] which are ancestors."""
+        nodes, unknown = self.labels.match_known(tree, self.problems)
+        if self.checked is None:
+            return nodes, unknown
+        adopted, cut = self.checked.match_known(tree, self.problems)
+        return np.where(adopted == ROOT, nodes, adopted), np.where(adopted == ROOT, unknown, cut)
 
 
 def label_table(images: np.ndarray, labels: Labels, splits: np.ndarray | None) -> pd.DataFrame:

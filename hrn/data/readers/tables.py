@@ -1,7 +1,8 @@
 """Reading a label table: a file or a DataFrame with a row per photo."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ from PIL import Image
 
 from hrn.data.limits import enforce
 from hrn.data.photos.finding import is_photo_name
-from hrn.data.photos.photo import Photo
+from hrn.data.photos.photo import IN_MEMORY, Photo
 from hrn.data.problems import Problems
 from hrn.data.readers.columns import (
     find_column,
@@ -22,6 +23,7 @@ from hrn.data.readers.columns import (
 from hrn.data.readers.labels import Labels
 from hrn.data.readers.listing import SPLITS, Listing
 from hrn.data.readers.paths import locate
+from hrn.data.readers.refined import checked_proposals, report_unchecked
 from hrn.data.sheets.reading import read_sheet
 from hrn.errors import HrnError
 from hrn.grouping import positions_by_value
@@ -37,29 +39,52 @@ _PHOTO_HEADERS = [
 """Likeliest first."""
 
 
+class PhotoTable(NamedTuple):
+    """A table as text, with its photos found."""
+
+    table: pd.DataFrame
+    column: str
+    """The one that names the photos."""
+    sources: np.ndarray
+    problems: Problems
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        """Paths are relative to the file."""
+        table = read_sheet(path, _PHOTO_HEADERS)
+        column = _photo_column(table, str(path))
+        sources = locate(table[column].tolist(), path.absolute().parent)
+        return cls(table, column, sources, Problems(str(path), table.index.to_numpy()))
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame) -> Self:
+        """Paths are relative to the working folder."""
+        problems = Problems("The DataFrame", np.arange(len(frame)))
+        if frame.empty:
+            raise HrnError("The DataFrame is empty. It needs a row for each photo.")
+        enforce("rows", len(frame), problems.file)
+        cells = {at: list(map(_as_text, frame.iloc[:, at])) for at in range(frame.shape[1])}
+        table = pd.DataFrame(cells, dtype=object).set_axis(frame.columns.map(str), axis=1)
+        column = _photo_column(table, problems.file)
+        sources = locate(table[column].tolist(), Path.cwd())
+        for position, cell in enumerate(frame.iloc[:, table.columns.get_loc(column)]):
+            if isinstance(cell, Image.Image | np.ndarray):
+                sources[position] = cell
+        return cls(table, column, sources, problems)
+
+    def photos(self) -> Iterator[Photo]:
+        """A photo per row, under the name that the table gives it."""
+        for source, name in zip(self.sources, self.table[self.column], strict=True):
+            yield Photo("" if source is None else source, alias=name)
+
+
 def list_file(path: Path, tree: Taxonomy | None, levels: Sequence[str]) -> Listing:
-    table = read_sheet(path, _PHOTO_HEADERS)
-    problems = Problems(str(path), table.index.to_numpy())
-    photos = _photo_column(table, problems.file)
-    sources = locate(table[photos].tolist(), path.absolute().parent)
     name = path.absolute().parent.name if path.stem.lower() == "labels" else path.stem
-    return _listing(name, table, photos, sources, problems, tree, levels)
+    return _listing(name, PhotoTable.from_file(path), tree, levels)
 
 
 def list_frame(frame: pd.DataFrame, tree: Taxonomy | None, levels: Sequence[str]) -> Listing:
-    """Read a DataFrame, whose paths are relative to the working folder."""
-    problems = Problems("The DataFrame", np.arange(len(frame)))
-    if frame.empty:
-        raise HrnError("The DataFrame is empty. It needs a row for each photo.")
-    enforce("rows", len(frame), problems.file)
-    cells = {at: list(map(_as_text, frame.iloc[:, at])) for at in range(frame.shape[1])}
-    table = pd.DataFrame(cells, dtype=object).set_axis(frame.columns.map(str), axis=1)
-    photos = _photo_column(table, problems.file)
-    sources = locate(table[photos].tolist(), Path.cwd())
-    for position, cell in enumerate(frame.iloc[:, table.columns.get_loc(photos)]):
-        if isinstance(cell, Image.Image | np.ndarray):
-            sources[position] = cell
-    return _listing("photos", table, photos, sources, problems, tree, levels)
+    return _listing("photos", PhotoTable.from_frame(frame), tree, levels)
 
 
 def _as_text(cell: object) -> str:
@@ -75,21 +100,16 @@ def _as_text(cell: object) -> str:
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
-def _listing(
-    name: str,
-    table: pd.DataFrame,
-    photos: str,
-    sources: np.ndarray,
-    problems: Problems,
-    tree: Taxonomy | None,
-    levels: Sequence[str],
-) -> Listing:
+def _listing(name: str, found: PhotoTable, tree: Taxonomy | None, levels: Sequence[str]) -> Listing:
+    table, photos, sources, problems = found
     # `--levels group,species` makes `group` a level.
     claimed = set(map(header_key, [*levels, *(tree.levels if tree else ())]))
     split, group = (
         None if role in claimed else find_column(table, role, problems.file)
         for role in ("split", "group")
     )
+    report_unchecked(table, levels, problems)
+    checked = checked_proposals(table)
     others = table.drop(columns=[column for column in (photos, split, group) if column])
     return Listing(
         name=name,
@@ -100,6 +120,7 @@ def _listing(
         problems=problems,
         splits=_read_splits(table[split], problems) if split else None,
         groups=table[group].to_numpy() if group else None,
+        checked=Labels.from_columns(checked.to_frame()) if checked.any() else None,
     )
 
 
@@ -110,13 +131,17 @@ def _photo_column(table: pd.DataFrame, file: str) -> str:
             "that names the columns, such as image,order,family,species."
         )
     named = [column for name in _PHOTO_HEADERS if (column := find_column(table, name, file))]
-    holding = [name for name, cells in table.head(100).items() if any(map(is_photo_name, cells))]
+    holding = [name for name, cells in table.head(100).items() if any(map(_is_photo, cells))]
     if found := [column for column in named if column in holding] or holding or named:
         return found[0]
     raise HrnError(
         f"{file} has no column of photos among {', '.join(table.columns)}. Put the photos' "
         "paths in a column named 'image'."
     )
+
+
+def _is_photo(cell: str) -> bool:
+    return is_photo_name(cell) or cell in IN_MEMORY
 
 
 def _read_labels(

@@ -18,7 +18,8 @@ from hrn.taxonomy import name_key
 
 Rows = list[tuple[str, ...]]
 
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+TABLE_SUFFIXES = (".csv", ".tsv", *_WORKBOOK_SUFFIXES)
 UNNAMED = "unnamed"
 """A column with no header is called this, followed by its number."""
 
@@ -36,7 +37,7 @@ def read_sheet(path: Path, headers: Collection[str] = ()) -> pd.DataFrame:
         raise HrnError(f"There is no file {path}. Check the path.")
     if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
         raise HrnError(f"{path}: hrn does not read {path.suffix} files. Save it as .xlsx or CSV.")
-    is_workbook = path.suffix.lower() in WORKBOOK_SUFFIXES
+    is_workbook = path.suffix.lower() in _WORKBOOK_SUFFIXES
     rows = _read_workbook(path, headers) if is_workbook else _read_delimited(path)
     start = _find_header(rows, headers)
     if start is None:

@@ -1,5 +1,6 @@
 """`hrn.extend`: a new run that knows one more leaf, from a few photos or from attributes."""
 
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -34,7 +35,7 @@ _FROM_PHOTOS = ("prototype", "gnn", "egnn")
 def extend(
     photos: Photos = (),
     *,
-    leaf: str,
+    leaf: str | Sequence[str],
     model: str | Path | Classifier | None = None,
     attributes: str | Path | pd.DataFrame | None = None,
     method: str | Path | None = None,
@@ -52,7 +53,7 @@ def extend(
     shown = _distinct(photos)
     method = _checked_method(method, bool(shown), attributes is not None)
     old = model if isinstance(model, Classifier) else load(model, device)
-    path = new_path(old.tree, leaf)
+    path = new_path(old.tree, leaf if isinstance(leaf, str) else SEPARATOR.join(leaf))
     with devices.explaining_memory():
         features = embed(old.model.network, shown, cached=not old.config.tunes_backbone)
         if attributes is None:
@@ -60,6 +61,11 @@ def extend(
         else:
             [prototype] = described_prototypes(old.model, [path], [features], attributes, method)
         grown = graft(old.model, [NewLeaf(path, prototype, features)])
+    if not shown:
+        log.warning(
+            "A leaf that is only described loses most close calls to leaves with photos, and may "
+            "seldom be the answer. Even one photo helps much."
+        )
     run = _save(grown, _collection(grown.tree, path, shown), old, out)
     log.info(f"Saved the run in {run.folder}.")
     return Classifier(grown, Run(run.folder.absolute()))

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -37,11 +38,15 @@ class Proposals(NamedTuple):
     confidence: np.ndarray
     """[P] from 0 to 1, and 0 where none is proposed."""
 
-    def doubting(self, suspects: Suspects) -> "Proposals":
-        """A proposal is only as sure as the label that it lies under."""
-        confidence = self.confidence.copy()
-        confidence[suspects.rows] *= 1 - suspects.doubt
-        return self._replace(confidence=confidence)
+    def doubting(self, suspects: Suspects, labels: np.ndarray) -> "Proposals":
+        """A proposal is only as sure as the label that it lies under, and as its leaf's best label.
+
+        Otherwise a mistyped name, as a leaf with one doubtful photo, would be proposed as certain.
+        """
+        trust = np.ones(len(labels), np.float32)
+        trust[suspects.rows] = 1 - suspects.doubt
+        best = pd.Series(trust).groupby(labels).max().reindex(self.leaves, fill_value=1)
+        return self._replace(confidence=self.confidence * np.minimum(trust, best.to_numpy()))
 
 
 Proposer = Callable[[HeadFitter, Targets], tuple[Tensor, Tensor]]

@@ -15,6 +15,8 @@ from hrn.data.collection import Collection
 from hrn.data.read import Data, Levels, TreeSource
 from hrn.data.readers.columns import find_column, header_key
 from hrn.data.readers.listing import SPLITS
+from hrn.data.readers.paths import locate
+from hrn.data.readers.refined import ADDED_COLUMNS, CHECKED, MODEL_LABELLED, checked_proposals
 from hrn.data.relabel import relabel as hide_leaves
 from hrn.data.sheets.writing import write_csv
 from hrn.data.splits import scored_as_test
@@ -30,8 +32,6 @@ from hrn.progress import log
 from hrn.taxonomy import ROOT, Taxonomy, name_key
 from hrn.training.head_fit import HeadFitter
 from hrn.training.setup import as_training_sees, read_photos, resolve
-
-ADDED_COLUMNS = ("proposed", "confidence", "source")
 
 
 class _Files(NamedTuple):
@@ -91,7 +91,8 @@ def refine(
         )
         inferred = photos.targets(torch.arange(len(given)))
         suspects = find_suspects(photos, inferred)
-        proposals = propose(photos, inferred, METHODS[method], given.nodes).doubting(suspects)
+        proposals = propose(photos, inferred, METHODS[method], given.nodes)
+        proposals = proposals.doubting(suspects, photos.labels.numpy())
 
     table = _table(given, proposals, suspects)
     summary = _counts(given, proposals, suspects) | {"method": method}
@@ -102,6 +103,9 @@ def refine(
         write_csv([_suspect_table(given, suspects)], files.suspects)
         write_contact_sheet(files.sheet, given, photos, proposals, suspects, method, sheet_size)
         log.info(f"Saved {files.table} and {files.suspects}. Open {files.sheet} to check them.")
+        _warn_of_moved_paths(given, files.table)
+    if isinstance(data, pd.DataFrame):
+        table.index = data.index
     table.attrs = summary
     return table
 
@@ -119,6 +123,12 @@ def _new_files(out: Path) -> _Files:
     if taken := next(filter(os.path.lexists, files), None):
         raise HrnError(f"{taken} already exists, and is never overwritten. Choose another --out.")
     return files
+
+
+def _warn_of_moved_paths(given: Collection, table: Path) -> None:
+    image, source = given.table.iloc[0][["image", "source"]]
+    if isinstance(source, str) and not Path(locate([image], table.absolute().parent)[0]).exists():
+        log.warning(f"To train on {table}, move it to the folder that its photo paths start from.")
 
 
 def _read(
@@ -142,12 +152,15 @@ def _table(given: Collection, proposals: Proposals, suspects: Suspects) -> pd.Da
     proposed = proposals.leaves != ROOT
     source = np.where(given.tree.at_leaf(given.nodes), "given", "no leaf fits").astype(object)
     source[suspects.rows] = "suspect"
-    source[proposed] = "model-labelled"
+    source[proposed] = MODEL_LABELLED
     confidence = np.where(proposed, proposals.confidence.astype(float).round(4), np.nan)
     columns = _names(given.tree, proposals.leaves), confidence, source
     added = pd.DataFrame(dict(zip(ADDED_COLUMNS, columns, strict=True)), given.table["row"])
     added = added.reindex(range(len(given.input_table)))
     added = added.fillna({"proposed": "", "source": "held out"})
+    checked = checked_proposals(given.input_table).reset_index(drop=True)
+    adopted = pd.DataFrame({"proposed": checked, "confidence": np.nan, "source": CHECKED})
+    added = added.where(checked == "", adopted, axis=0)
     return pd.concat([_making_room(given.input_table).reset_index(drop=True), added], axis=1)
 
 

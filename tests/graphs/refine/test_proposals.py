@@ -4,7 +4,7 @@ import torch
 
 from hrn.config import Config
 from hrn.graphs.refine.proposals import METHODS, Proposals, propose, score_proposals
-from hrn.graphs.refine.suspects import find_suspects
+from hrn.graphs.refine.suspects import Suspects, find_suspects
 from hrn.taxonomy import ROOT, Taxonomy
 from hrn.training.head_fit import HeadFitter
 
@@ -74,4 +74,12 @@ def test_wrong_labels_at_any_level_are_listed_and_nothing_else(blobs):
     suspects = find_suspects(*fitted(features, labels))
     assert dict(zip(*suspects[:2], strict=True)) == {0: TREE.find("b"), 13: TREE.find("c")}
     sure = Proposals(labels, np.ones(len(labels)))
-    assert np.flatnonzero(sure.doubting(suspects).confidence <= 0.1).tolist() == [0, 13]
+    assert np.flatnonzero(sure.doubting(suspects, labels).confidence <= 0.1).tolist() == [0, 13]
+
+
+def test_a_leaf_whose_only_photo_is_doubted_is_not_proposed_as_sure():
+    typo, sound = TREE.leaves[:2]
+    labels = np.array([typo, sound, sound, ROOT, ROOT])
+    suspects = Suspects(np.array([0, 1]), np.array([sound, typo]), np.array([0.99, 0.99]))
+    proposals = Proposals(np.array([ROOT, ROOT, ROOT, typo, sound]), np.ones(5))
+    assert proposals.doubting(suspects, labels).confidence[3:] == pytest.approx([0.01, 1], rel=0.01)
