@@ -9,6 +9,7 @@ from hrn.taxonomy import ROOT
 
 IMPOSSIBLE = -1e4
 """The log-probability of what cannot be. It is finite, so that gradients stay finite too."""
+_BEYOND_ANY_POTENTIAL = 1e30
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -22,15 +23,12 @@ def tree_loss(index: TreeIndex, potentials: Tensor, labels: Tensor) -> Tensor:
     A legal state is one node with its ancestors, or the empty set, and weighs the exponential of
     its summed `potentials` [B, N]. A label's probability is that of the states in its subtree.
     """
-    states = index.path_sum(potentials)
-    everything = F.pad(states, (0, 1))  # the empty set, whose sum is 0
-    allowed = torch.where(index.under(labels), states, -torch.inf)
-
-    def surprise(among: Tensor) -> Tensor:
-        return F.cross_entropy(among, labels, ignore_index=ROOT, reduction="sum")
-
+    states = index.path_sum(potentials, with_root=True)
+    allowed = states.sub(index.distance(labels), alpha=_BEYOND_ANY_POTENTIAL)
     # P(label) = P(its own state) / P(its own state | label). Fused softmaxes beat two logsumexps.
-    return (surprise(everything) - surprise(allowed)) / (labels != ROOT).sum().clamp(min=1)
+    log_ratios = states.log_softmax(dim=1) - allowed.log_softmax(dim=1)
+    total = F.nll_loss(log_ratios, labels, ignore_index=ROOT, reduction="sum")
+    return total / (labels != ROOT).sum().clamp_(min=1)
 
 
 def cross_entropy(logits: Tensor, columns: Tensor, smoothing: float = 0.0) -> Tensor:

@@ -25,8 +25,10 @@ class TreeIndex(nn.Module):
     """[N + 1] each node's position in `leaves`, or -1; the last entry stands for `ROOT`."""
     _parent_column: Tensor
     _first_sibling: Tensor
-    _first: Tensor
-    _end: Tensor
+    _position: Tensor
+    """[N + 1] in depth-first order."""
+    _spans: Tensor
+    """[N + 1, 2] the middle of each subtree's positions, and how far they reach from it."""
 
     def __init__(self, tree: Taxonomy) -> None:
         super().__init__()
@@ -43,29 +45,38 @@ class TreeIndex(nn.Module):
             "leaf_column": leaf_column,
             "_parent_column": tree.parent - starts[tree.level],
             "_first_sibling": np.searchsorted(tree.parent, tree.parent),
-            "_first": first,
-            "_end": end,
+            "_position": first.astype(np.float32),
+            "_spans": np.stack([end - 1 + first, end - 1 - first], axis=1).astype(np.float32) / 2,
         }
         for name, array in arrays.items():
             self.register_buffer(name, torch.tensor(array), persistent=False)
 
+    def distance(self, labels: Tensor) -> Tensor:
+        """[B, N + 1] how far each node, then `ROOT`, lies outside each label's subtree; 0 within.
+
+        It is counted in depth-first order, where a subtree is one range. Arithmetic on floats is
+        several times as fast as comparing and masking on a CPU.
+        """
+        middle, reach = self._spans[labels].split_with_sizes([1, 1], dim=1)
+        return (self._position - middle).abs_().sub_(reach).relu_()
+
     def under(self, labels: Tensor) -> Tensor:
         """[B, N] bool: each label and its descendants. Everything is under `ROOT`."""
-        position = self._first[:-1]
-        return (self._first[labels, None] <= position) & (position < self._end[labels, None])
+        return self.distance(labels)[:, :-1] == 0
 
     def on_path(self, labels: Tensor) -> Tensor:
         """[B, N] bool: each label and its ancestors."""
-        position = self._first[labels, None]
-        return (self._first[:-1] <= position) & (position < self._end[:-1])
+        middle, reach = self._spans[:-1].T
+        return (self._position[labels, None] - middle).abs() <= reach
 
-    def path_sum(self, values: Tensor) -> Tensor:
-        """[B, N] the sum over each node and its ancestors."""
-        parts = list(values.split(self.sizes, dim=1))
+    def path_sum(self, values: Tensor, with_root: bool = False) -> Tensor:
+        """[B, N] the sum over each node and its ancestors; `with_root`, a last column of 0."""
+        parts = list(values.split_with_sizes(self.sizes, dim=1))
         for level, parents in self._edges():
-            parts[level] = parts[level] + parts[level - 1].gather(
-                1, parents.expand_as(parts[level])
-            )
+            above = parts[level - 1].gather(1, parents.expand_as(parts[level]))
+            parts[level] = parts[level] + above
+        if with_root:
+            parts.append(values.new_zeros(values.shape[0], 1))
         return torch.cat(parts, dim=1)
 
     def subtree_sum(self, values: Tensor) -> Tensor:
