@@ -107,6 +107,12 @@ class Taxonomy:
             table[nodes, level] = np.arange(nodes.start, nodes.stop)
         return table
 
+    @cached_property
+    def leaf_counts(self) -> np.ndarray:
+        """[N + 1] how many leaves each node is or has under it; the last entry is `ROOT`'s."""
+        above = self.ancestors[self.leaves]
+        return np.append(np.bincount(above[above != ROOT], minlength=len(self)), len(self.leaves))
+
     def depth(self, nodes: np.ndarray) -> np.ndarray:
         """The number of levels that each of `nodes` reaches; 0 for `ROOT`."""
         return np.append(self.level + 1, 0)[nodes]

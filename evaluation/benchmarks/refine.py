@@ -18,7 +18,7 @@ from torch import Tensor
 from hrn.data.collection import Collection
 from hrn.data.relabel import relabel
 from hrn.graphs.refine.contact_sheet import write_contact_sheet
-from hrn.graphs.refine.proposals import METHODS, PHOTO_SETTINGS, by_graph, has_a_choice, propose
+from hrn.graphs.refine.proposals import METHODS, PHOTO_SETTINGS, by_graph, propose
 from hrn.graphs.refine.run import embedded
 from hrn.graphs.refine.suspects import find_suspects
 from hrn.taxonomy import ROOT
@@ -41,7 +41,7 @@ _RIVALS = METHODS | {
 def proposals(truth: Collection, seed: int) -> Iterator[Row]:
     """With nine leaf labels in ten hidden: how many are found, and where the mistakes stand."""
     given = relabel(truth, _RATIO, seed)
-    hidden, fitter = has_a_choice(truth.tree, given.nodes), _fitter(given, seed)
+    hidden, fitter = truth.tree.leaf_counts[given.nodes] > 1, _fitter(given, seed)
     inferred = fitter.targets(torch.arange(len(given)))
     suspects = find_suspects(fitter, inferred)
     for name, method in _RIVALS.items():
@@ -59,7 +59,7 @@ def proposals(truth: Collection, seed: int) -> Iterator[Row]:
 def swaps(truth: Collection, seed: int) -> Iterator[Row]:
     """How many labels that were swapped for a sibling's are listed as suspects."""
     tree, nodes, rng = truth.tree, truth.nodes, np.random.default_rng(seed)
-    with_siblings = np.flatnonzero(has_a_choice(tree, tree.parent[nodes]))
+    with_siblings = np.flatnonzero(tree.leaf_counts[tree.parent[nodes]] > 1)
     swapped = rng.permutation(with_siblings)[: round(_SWAPPED * len(nodes))]
     for row in swapped:
         family = tree.leaves[tree.parent[tree.leaves] == tree.parent[nodes[row]]]

@@ -42,6 +42,5 @@ def settle_single_leaves(collection: Collection) -> Collection:
     on_path = above != ROOT
     some_leaf = np.full(len(tree) + 1, ROOT)
     some_leaf[above[on_path]] = np.broadcast_to(tree.leaves[:, None], above.shape)[on_path]
-    single = np.bincount(above[on_path], minlength=len(tree) + 1) == 1
-    settled = single[nodes] & (table["split"] != "test").to_numpy()
+    settled = (tree.leaf_counts[nodes] == 1) & (table["split"] != "test").to_numpy()
     return replace(collection, table=table.assign(node=np.where(settled, some_leaf[nodes], nodes)))

@@ -70,18 +70,11 @@ def propose(
     return Proposals(leaves.numpy(), (chances * fits + settled).clamp(max=1).numpy())
 
 
-def has_a_choice(tree: Taxonomy, labels: np.ndarray) -> np.ndarray:
-    """[P] bool: the labels with more than one leaf under them."""
-    above = tree.ancestors[tree.leaves]
-    counts = np.bincount(above[above != ROOT], minlength=len(tree))
-    return np.append(counts, len(tree.leaves))[labels] > 1
-
-
 def score_proposals(
     tree: Taxonomy, given: np.ndarray, truth: np.ndarray, proposals: Proposals
 ) -> dict[str, Any]:
     """How many hidden leaves had rivals, and the share of those found. No proposal is a miss."""
-    hidden = (given != truth) & has_a_choice(tree, given)
+    hidden = (given != truth) & (tree.leaf_counts[given] > 1)
     right = (proposals.leaves == truth)[hidden]
     return {"hidden": len(right), "accuracy": float(right.mean()) if len(right) else None}
 

@@ -179,7 +179,7 @@ class CNN2Graph(Attending):
 class CNN2Transformer(CNN2Graph):
     """Cross-attention. The messages are concatenated and mapped back to the features' width."""
 
-    defaults: ClassVar = {"learning_rate": 2e-3}
+    defaults: ClassVar = {"learning_rate": 4e-3}
 
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
         super().__init__(tree, width, config)
@@ -200,7 +200,7 @@ class CNN2Transformer(CNN2Graph):
 class CNN2GNN(CNN2Graph):
     """Graph attention. The messages are summed."""
 
-    defaults: ClassVar = {"learning_rate": 1e-3, "steps": 50}
+    defaults: ClassVar = {"learning_rate": 3e-3, "steps": 50}
     attend: GraphAttention
 
     def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
