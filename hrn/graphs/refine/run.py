@@ -16,7 +16,7 @@ from hrn.data.read import Data, Levels, TreeSource
 from hrn.data.readers.columns import find_column, header_key
 from hrn.data.readers.listing import SPLITS
 from hrn.data.readers.paths import locate
-from hrn.data.readers.refined import ADDED_COLUMNS, CHECKED, MODEL_LABELLED, checked_proposals
+from hrn.data.readers.refined import ADDED_COLUMNS, CHECKED, checked_proposals
 from hrn.data.relabel import relabel as hide_leaves
 from hrn.data.sheets.writing import write_csv
 from hrn.data.splits import scored_as_test
@@ -152,7 +152,7 @@ def _table(given: Collection, proposals: Proposals, suspects: Suspects) -> pd.Da
     proposed = proposals.leaves != ROOT
     source = np.where(given.tree.at_leaf(given.nodes), "given", "no leaf fits").astype(object)
     source[suspects.rows] = "suspect"
-    source[proposed] = MODEL_LABELLED
+    source[proposed] = "model-labelled"
     confidence = np.where(proposed, proposals.confidence.astype(float).round(4), np.nan)
     columns = _names(given.tree, proposals.leaves), confidence, source
     added = pd.DataFrame(dict(zip(ADDED_COLUMNS, columns, strict=True)), given.table["row"])
