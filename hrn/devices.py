@@ -45,6 +45,19 @@ def autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
 
 
+@contextmanager
+def rough_products(device: torch.device) -> Iterator[None]:
+    """Let a processor with bf16 use it inside products of float32 matrices."""
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = matmul.fp32_precision
+    if device.type == "cpu" and fast_dtype(device) == torch.bfloat16:
+        matmul.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 def can_capture(device: torch.device) -> bool:
     """Whether a step can be a CUDA graph. Under fp16 the loss scaler stands in the way."""
     return device.type == "cuda" and fast_dtype(device) != torch.float16

@@ -82,7 +82,8 @@ def _folds(train: Collection, config: Config) -> list[Tensor]:
 
 def _rehearse_fold(fitter: HeadFitter, fold: Tensor) -> Rehearsal:
     with progress.listening(None):
-        head, targets, _ = fitter.fit(_without(torch.arange(len(fitter.labels)), fold))
+        targets = fitter.targets(_without(torch.arange(len(fitter.labels)), fold))
+        head = fitter.learn(targets, rough=True).head
     prototypes = fitter.prototypes(head, targets)
     return rehearse(head, prototypes, fitter.source[fold], fitter.labels[fold])
 

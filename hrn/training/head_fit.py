@@ -1,5 +1,6 @@
 """Fitting a head on fixed features: infer leaves, shape the neck, train the method."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -7,6 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from hrn import devices
 from hrn.config import Config
 from hrn.data.collection import Collection
 from hrn.models.head import Head, Neck
@@ -69,7 +71,10 @@ class HeadFitter:
     def fit(self, rows: Tensor, checkpoint: Checkpoint | None = None) -> FittedHead:
         return self.learn(self.targets(rows), checkpoint)
 
-    def learn(self, targets: Targets, checkpoint: Checkpoint | None = None) -> FittedHead:
+    def learn(
+        self, targets: Targets, checkpoint: Checkpoint | None = None, rough: bool = False
+    ) -> FittedHead:
+        """A `rough` fit, for a head that is not kept, is quicker and a little less exact."""
         torch.manual_seed(self.config.seed)
         head = Head(self.tree, self.features.shape[1], self.config).to(self.device)
         assert isinstance(head.neck, Neck)
@@ -78,7 +83,8 @@ class HeadFitter:
         with torch.no_grad():
             head.method.prepare(lambda some: head.neck(self.source[some]), targets)
         teaching = targets.teaching_rows(self.tree, head.method.leaves_only)
-        history = train_epochs(
-            head, self.source, teaching, targets, self.config, checkpoint=checkpoint
-        )
+        with devices.rough_products(self.device) if rough else nullcontext():
+            history = train_epochs(
+                head, self.source, teaching, targets, self.config, checkpoint=checkpoint
+            )
         return FittedHead(head, targets, history)
