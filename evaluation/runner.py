@@ -47,7 +47,7 @@ class Runner:
     def train(self, cell: Cell, run: Run) -> None:
         """`metrics.json` is written last, so a cell that has one is finished."""
         config = cell.config
-        if not run.config.exists():
+        if not run.config.exists():  # a cell of hrn 0.1 is recognised by the config that it has
             write_json(run.config, config.to_dict())
         collection = as_training_sees(self._read(config).collection, config)
         with run.claimed(), devices.explaining_memory():

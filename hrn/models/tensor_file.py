@@ -23,6 +23,8 @@ class TensorFormat:
     """What messages call the content."""
     fix: str
     """What to do about a file that holds something else."""
+    needs_checksum: bool = True
+    """False for a format whose first files were written without one."""
 
     def write(self, path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
@@ -38,8 +40,8 @@ class TensorFormat:
                 metadata = file.metadata() or {}
                 self._check(path, metadata)
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            # The first few-shot files have no checksum.
-            if "checksum" in metadata and _checksum(tensors) != metadata["checksum"]:
+            checked = self.needs_checksum or "checksum" in metadata
+            if checked and _checksum(tensors) != metadata["checksum"]:
                 raise ValueError("its checksum does not match")
             yield tensors, metadata
         except (SafetensorError, KeyError, ValueError, TypeError, RuntimeError) as error:

@@ -129,6 +129,14 @@ def test_the_model_file_alone_predicts_and_holds_no_paths(trained, photo, tmp_pa
     assert str(tmp_path_factory.getbasetemp()).encode() not in trained.run.model.read_bytes()
 
 
+def test_a_model_file_without_its_checksum_is_refused(trained):
+    with safe_open(trained.run.model, "pt") as file:
+        metadata = {key: value for key, value in file.metadata().items() if key != "checksum"}
+    save_file(load_file(trained.run.model), "model.safetensors", metadata)
+    with pytest.raises(hrn.HrnError, match="damaged"):
+        hrn.load(".")
+
+
 @pytest.mark.parametrize(
     "damage", [lambda b: b[:-99], lambda b: b[:-4000] + b"x" * 4000, lambda b: b"hi"]
 )

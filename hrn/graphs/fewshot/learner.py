@@ -19,7 +19,9 @@ from hrn.models.head import Neck
 from hrn.models.tensor_file import TensorFormat
 
 FILE_NAME = "fewshot.safetensors"
-FORMAT = TensorFormat("hrn-fewshot", 1, "few-shot network", "Train one with hrn fewshot.")
+FORMAT = TensorFormat(
+    "hrn-fewshot", 1, "few-shot network", "Train one with hrn fewshot.", needs_checksum=False
+)
 
 _GRAPHS = {"gnn": GNN, "egnn": EGNN}
 
