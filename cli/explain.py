@@ -12,7 +12,7 @@ from .output import err, print_json, print_table, records
 from .output import out as console
 
 if TYPE_CHECKING:
-    from hrn.inference.explanation import Explanation
+    from hrn.reports.explanation import Explanation
 
 
 def explain(

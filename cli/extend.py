@@ -41,7 +41,7 @@ def extend(
     """
     flags = options.given(**locals())
 
-    from hrn.graphs.extend.run import extend as run
+    from hrn.labelling.extend.run import extend as run
 
     tree = run(**flags).tree
     console.out(printable(f"Added '{leaf}'. The model now knows {len(tree.leaves):,} leaves."))

@@ -1,6 +1,5 @@
 """The entry point. Commands import the library only when they run, so `--help` is instant."""
 
-import atexit
 import gc
 import sys
 from collections.abc import Callable
@@ -19,7 +18,9 @@ from . import (
     explain,
     export,
     extend,
+    fetch,
     fewshot,
+    label,
     predict,
     refine,
     sweep,
@@ -37,6 +38,8 @@ app = typer.Typer(
 
 COMMANDS: list[Callable[..., None]] = [
     demo.demo,
+    fetch.fetch,
+    label.label,
     train.train,
     train.evaluate,
     predict.predict,
@@ -92,8 +95,7 @@ for _command in COMMANDS:
 
 
 def main() -> None:
-    # Importing torch makes a million lasting objects. Searching them for garbage, again and again
-    # and once more at exit, would take over a second of every command.
+    # Importing torch makes a million lasting objects. Searching them for garbage again and again
+    # would take a second of every command.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
     app()

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hrn.config import Config
-from hrn.data.photos.digests import digest
 from hrn.errors import HrnError
+from hrn.images.digests import digest
 from hrn.models.method import Method
 from hrn.models.methods import method_named
 from hrn.runs import Run, read_json

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pandas as pd
 
-from hrn.data.photos.finding import one_photo
-from hrn.data.photos.photo import Source
 from hrn.errors import HrnError
 from hrn.files import user_path
+from hrn.images.finding import one_photo
+from hrn.images.photo import Source
 from hrn.inference.classifier import load
-from hrn.inference.figure import (
+from hrn.progress import track
+from hrn.reports.figure import (
     PANEL_SIDE,
     Panel,
     overlay,
@@ -19,7 +20,6 @@ from hrn.inference.figure import (
     side_by_side,
     stacked,
 )
-from hrn.progress import track
 from hrn.runs import find_model
 
 _SIDE = 300

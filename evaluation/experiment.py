@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from hrn.config import Config
-from hrn.data.photos.digests import digest
 from hrn.errors import HrnError, unknown
 from hrn.files import user_path
+from hrn.images.digests import digest
 
 Grid = dict[str, list[Any]]
 """Each setting's values. Every combination of them is a cell."""

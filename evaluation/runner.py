@@ -10,11 +10,11 @@ import torch
 from hrn import devices
 from hrn.config import Config
 from hrn.data.collection import Collection
-from hrn.data.photos.digests import digest
+from hrn.encoders.backbone import Backbone, pretrained_backbone
 from hrn.errors import HrnError
 from hrn.files import write_json
+from hrn.images.digests import digest
 from hrn.inference.assessment import assess
-from hrn.models.backbone import Backbone, pretrained_backbone
 from hrn.runs import Run
 from hrn.training.checkpoint import Checkpoint
 from hrn.training.fit import fit_model

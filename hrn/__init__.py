@@ -15,11 +15,13 @@ _HOMES = {
     "Method": "hrn.models.method",
     "Taxonomy": "hrn.taxonomy",
     "check": "hrn.data.checks",
-    "extend": "hrn.graphs.extend.run",
+    "extend": "hrn.labelling.extend.run",
+    "fetch": "hrn.data.fetch",
     "fewshot": "hrn.graphs.fewshot.run",
+    "labeller": "hrn.labelling.labeller",
     "load": "hrn.inference.classifier",
     "method": "hrn.models.method",
-    "refine": "hrn.graphs.refine.run",
+    "refine": "hrn.labelling.refine",
     "train": "hrn.training.run",
 }
 

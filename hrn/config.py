@@ -53,7 +53,7 @@ class Config:
     shrinkage: float = 0.3
     """How far the neck takes that spread for a sphere. The head learns the rest of its shape."""
     self_training_shrinkage: float = 0.06
-    """The same in self-training, whose Gaussians have no head after them."""
+    """The same in self-training, whose Whitening have no head after them."""
     drop_path: float = 0.0
 
     aggregator: str = "concat"

@@ -33,7 +33,7 @@ def share(count: int, of_rank: int | None = None) -> slice:
     return slice(count * position // world_size(), count * (position + 1) // world_size())
 
 
-def from_first(value: T) -> T:
+def from_first[T](value: T) -> T:
     """The first process's `value`, in every process."""
     box: list[Any] = [value]
     if world_size() > 1:

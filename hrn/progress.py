@@ -33,7 +33,7 @@ def task(description: str, total: int | None) -> AbstractContextManager[Advance]
     return listener(description, total) if listener else nullcontext(lambda amount: None)
 
 
-def track(items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
+def track[T](items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
     """Iterate over `items` as a task with a unit for each."""
     with task(description, total) as advance:
         for item in items:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +21,31 @@ def real_data():
     if "HRN_TEST_DATA" not in os.environ:
         pytest.skip("HRN_TEST_DATA names no folder of real photos")
     return Path(os.environ["HRN_TEST_DATA"])
+
+
+@pytest.fixture
+def picture():
+    """A smooth picture for each seed, unlike that of any other."""
+
+    def draw(seed, size=(48, 32)):
+        blobs = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+        return Image.fromarray(blobs).resize(size, Image.Resampling.BICUBIC)
+
+    return draw
+
+
+@pytest.fixture
+def save(picture):
+    """Write a picture as a file that looks as if it had been there for a while."""
+
+    def write(name, seed):
+        path = Path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (seed if isinstance(seed, Image.Image) else picture(seed)).save(path)
+        os.utime(path, (1e9, 1e9))
+        return path
+
+    return write
 
 
 @pytest.fixture

@@ -16,12 +16,18 @@ PACKAGES = {
 LAYERS = [
     "hrn_hierarchies",
     "hrn",  # the files directly in it: tree, settings, devices, errors
+    "hrn.images",
     "hrn.data",
+    "hrn.encoders",
     "hrn.models",
-    "hrn.scoring",
+    "hrn.metrics",
+    "hrn.fitting",
+    "hrn.reports",
     "hrn.inference",
     "hrn.training",
     "hrn.graphs",
+    "hrn.labelling",
+    "hrn.web",
     "hrn_evaluation",
     "hrn_cli",
 ]

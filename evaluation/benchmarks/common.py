@@ -13,7 +13,7 @@ from rich.console import Console
 from hrn.config import Config
 from hrn.data.collection import Collection
 from hrn.data.read import read_collection
-from hrn.models.backbone import Backbone, pretrained_backbone
+from hrn.encoders.backbone import Backbone, pretrained_backbone
 from hrn.models.model import Model
 from hrn.training.fit import fit_model
 from hrn.training.setup import as_training_sees, resolve

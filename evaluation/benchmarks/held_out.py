@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hrn.data.collection import Collection
 from hrn.inference.embedding import embed
+from hrn.metrics.paths import Paths, best_paths
 from hrn.models.model import Model
-from hrn.scoring.paths import Paths, best_paths
 
 from .scenarios import without_leaves
 

@@ -8,9 +8,10 @@ from unittest.mock import patch
 
 import torch
 
+from hrn.fitting import self_training
 from hrn.inference.assessment import assess
 from hrn.models.methods.hrn import HRN
-from hrn.training import fit, self_training
+from hrn.training import fit
 
 from .common import arguments, frozen_model, photos, show
 

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from hrn.data.collection import Collection
 from hrn.data.relabel import relabel
-from hrn.graphs.refine.contact_sheet import write_contact_sheet
-from hrn.graphs.refine.proposals import METHODS, PHOTO_SETTINGS, by_graph, propose
-from hrn.graphs.refine.run import embedded
-from hrn.graphs.refine.suspects import find_suspects
+from hrn.fitting.head import HeadFitter
+from hrn.labelling.contact_sheet import write_contact_sheet
+from hrn.labelling.proposals import METHODS, PHOTO_SETTINGS, by_graph, propose
+from hrn.labelling.refine import embedded
+from hrn.labelling.suspects import find_suspects
 from hrn.taxonomy import ROOT
-from hrn.training.head_fit import HeadFitter
 from hrn.training.setup import as_training_sees, resolve
 
 from .common import photos, show

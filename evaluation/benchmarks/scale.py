@@ -18,8 +18,8 @@ import pandas as pd
 import torch
 from PIL import Image
 
+from hrn.fitting.head import HeadFitter
 from hrn.taxonomy import Taxonomy
-from hrn.training.head_fit import HeadFitter
 from hrn.training.setup import resolve
 
 from .common import show

@@ -20,15 +20,15 @@ from PIL import Image
 
 import hrn
 from hrn.data.readers.taxonomies import read_taxonomy
+from hrn.encoders.backbone import pretrained_backbone
+from hrn.fitting import step
+from hrn.fitting.loop import train_epochs
 from hrn.inference.classifier import Classifier
-from hrn.models.backbone import pretrained_backbone
 from hrn.models.losses import tree_loss
 from hrn.models.network import Network
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import Taxonomy
-from hrn.training import step
-from hrn.training.loop import train_epochs
 from hrn.training.setup import resolve
 from hrn.training.sources import PhotoSource
 
@@ -88,13 +88,13 @@ def training(classifier: Classifier, asked: argparse.Namespace) -> Iterator[Resu
 
         starts: list[float] = []
 
-        def note_start(_: int, targets: Targets, starts: list[float] = starts) -> Targets:
+        def note_start(_: int, targets: PseudoLabels, starts: list[float] = starts) -> PseudoLabels:
             starts.append(time.perf_counter())
             return targets
 
         source = PhotoSource(train.photos, network.backbone.view, True, device)
         with patch.object(step, "PHOTOS_THAT_REPAY_COMPILING", 0 if asked.compile else np.inf):
-            rows, targets = torch.arange(len(train)), Targets.as_given(labels)
+            rows, targets = torch.arange(len(train)), PseudoLabels.as_given(labels)
             train_epochs(
                 network.to_device(device), source, rows, targets, config, revise=note_start
             )

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from hrn.data.collection import Collection
-from hrn.graphs.extend.class_graph import FROM_ATTRIBUTES
-from hrn.graphs.extend.described import described_prototypes
-from hrn.graphs.extend.graft import NewLeaf, graft
-from hrn.graphs.extend.teacher import own_prototype
+from hrn.graphs.class_graph import FROM_ATTRIBUTES
+from hrn.labelling.extend.described import described_prototypes
+from hrn.labelling.extend.graft import NewLeaf, graft
+from hrn.labelling.extend.teacher import own_prototype
 from hrn.models.model import Model
 
 from .common import arguments, frozen_model, photos, show

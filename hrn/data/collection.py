@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from hrn.data.photos.photo import Photo
+from hrn.images.photo import Photo
 from hrn.taxonomy import Taxonomy
 
 

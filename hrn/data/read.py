@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,6 @@ import pandas as pd
 from hrn.data.collection import Collection
 from hrn.data.inspection.survey import survey
 from hrn.data.inspection.tree_checks import check_counts, check_names
-from hrn.data.photos.finding import is_photo_name
 from hrn.data.problems import Problems
 from hrn.data.readers.columns import parse_levels
 from hrn.data.readers.folders import list_folder
@@ -21,10 +19,11 @@ from hrn.data.readers.taxonomies import read_taxonomy
 from hrn.data.splits import LEFT_OUT, Ties, draw, find_conflicts, scored_as_test, seal
 from hrn.errors import HrnError
 from hrn.files import user_path
+from hrn.images.finding import is_photo_name
 from hrn.progress import log
 from hrn.taxonomy import ROOT, Taxonomy
 
-Data: TypeAlias = str | Path | pd.DataFrame
+type Data = str | Path | pd.DataFrame
 TreeSource = str | Path | Taxonomy
 Levels = str | Sequence[str]
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from hrn.data.collection import Collection
 from hrn.errors import HrnError
-from hrn.grouping import positions_by_value
-from hrn.taxonomy import ROOT
+from hrn.taxonomy import ROOT, positions_by_value
 
 
 def relabel(collection: Collection, ratio: float, seed: int, degrade: bool = False) -> Collection:

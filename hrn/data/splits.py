@@ -13,8 +13,7 @@ from hrn.data.inspection.likeness import connect, near_identical
 from hrn.data.inspection.survey import Survey
 from hrn.data.problems import some
 from hrn.data.readers.listing import Listing
-from hrn.grouping import positions_by_value
-from hrn.taxonomy import ROOT, Taxonomy, name_key
+from hrn.taxonomy import ROOT, Taxonomy, name_key, positions_by_value
 
 LEFT_OUT = ""
 """The split of a row that may be neither scored nor trained on."""

@@ -1,1 +1,1 @@
-"""Graph methods beside the heads: learned graphs, few-shot episodes and new leaves."""
+"""The learned graph and the few-shot networks."""

@@ -1,1 +1,1 @@
-"""Using a trained model: answers, heat maps and export."""
+"""Using a trained model: answers, scoring and export."""

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 import torch
 
-from hrn.data.photos.loading import batched
-from hrn.data.photos.photo import Photo
 from hrn.errors import HrnError
-from hrn.inference.decisions import Thresholds, Trials, answers
-from hrn.inference.embedder import features_of
+from hrn.images.loading import batched
+from hrn.images.photo import Photo
+from hrn.inference.decisions import HeldOutPaths, Thresholds, answers
+from hrn.inference.embedding import features_of
+from hrn.metrics.paths import Paths, best_paths
 from hrn.models.model import Model
 from hrn.progress import log, track
-from hrn.scoring.paths import Paths, best_paths
 from hrn.taxonomy import ROOT, Taxonomy
 
 _ROWS_AT_ONCE = 256
@@ -33,13 +33,13 @@ def require_answers_file(out: Path) -> None:
             raise HrnError(f"{out} exists and holds something other than answers. Change --out.")
 
 
-def trials_of(model: Model) -> Trials:
-    return Trials(model.experience.trial_scores.numpy(), model.experience.trial_right.numpy())
+def held_out_paths(model: Model) -> HeldOutPaths:
+    return HeldOutPaths(model.experience.trial_scores.numpy(), model.experience.trial_right.numpy())
 
 
 def thresholds_for(model: Model, accuracy: float) -> Thresholds:
     """The thresholds for `accuracy`, with a warning where they have to be cautious."""
-    trials = trials_of(model)
+    trials = held_out_paths(model)
     thresholds = trials.thresholds(accuracy)
     if not trials.suffice_for(accuracy):
         log.warning(

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from hrn.data.collection import Collection
-from hrn.inference.answers import answer_table, trials_of
+from hrn.inference.answers import answer_table, held_out_paths
 from hrn.inference.decisions import DEFAULT_ACCURACY, answers
 from hrn.inference.embedding import embed
+from hrn.metrics.paths import Paths, best_paths, best_per_level
+from hrn.metrics.scores import answer_metrics, compute_metrics
 from hrn.models.model import Model
-from hrn.scoring.metrics import answer_metrics, compute_metrics
-from hrn.scoring.paths import Paths, best_paths, best_per_level
 
 REPORTED_ACCURACIES = (0.9, 0.95, 0.99)
 
@@ -31,7 +31,7 @@ def assess(model: Model, test: Collection) -> Assessment:
     paths = scored = Paths.joined(best_paths(tree, block) for block in model.blocks(features))
     if raw:
         scored = Paths.joined(best_per_level(tree, block) for block in model.blocks(features, raw))
-    thresholds = {wish: trials_of(model).thresholds(wish) for wish in REPORTED_ACCURACIES}
+    thresholds = {wish: held_out_paths(model).thresholds(wish) for wish in REPORTED_ACCURACIES}
     metrics = compute_metrics(tree, truth, scored, lambda: model.blocks(features, raw)) | {
         "answers": [
             {"accuracy": wish, **answer_metrics(tree, truth, answers(paths, threshold))}

@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from hrn import devices, distributed
-from hrn.data.photos.finding import find_photos, one_photo
-from hrn.data.photos.photo import Photo, Source
 from hrn.data.readers.tables import PhotoTable
 from hrn.data.sheets.reading import TABLE_SUFFIXES
 from hrn.data.sheets.writing import write_csv
 from hrn.errors import HrnError
 from hrn.files import user_path
+from hrn.images.finding import find_photos, one_photo
+from hrn.images.photo import Photo, Source
 from hrn.inference.answers import answer_blocks, probability_blocks, require_answers_file
 from hrn.inference.decisions import DEFAULT_ACCURACY
 from hrn.models.model import Model
@@ -23,9 +23,9 @@ from hrn.progress import log
 from hrn.runs import Run, find_model, read_json
 
 if TYPE_CHECKING:
-    from hrn.inference.explanation import Explanation
+    from hrn.reports.explanation import Explanation
 
-Photos: TypeAlias = Source | Iterable[Source] | pd.DataFrame
+type Photos = Source | Iterable[Source] | pd.DataFrame
 """Files, folders, PIL images, arrays, or tables that list photos."""
 
 
@@ -96,7 +96,7 @@ class Classifier:
         self, photo: Source, node: str | None = None, out: str | Path | None = None
     ) -> "Explanation":
         """Show where the model looked, for its answer at each level or for `node`'s path."""
-        from hrn.inference.explanation import explain
+        from hrn.reports.explanation import explain
 
         with devices.explaining_memory():
             explanation = explain(self.model, one_photo(photo), node, self.run)

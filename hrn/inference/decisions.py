@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hrn.errors import HrnError
-from hrn.scoring.paths import Paths
+from hrn.metrics.paths import Paths
 from hrn.taxonomy import ROOT
 
 DEFAULT_ACCURACY = 0.95
@@ -15,7 +15,7 @@ _FLOOR = {0.9: 0.5, 0.95: 0.8, 1.0: 1.0}
 """By accuracy asked, the least probability of an answer below the top level. Without it, the
 many easy photos would pay for wild guesses on hard and unknown ones."""
 _HANDICAP = 0.005
-"""Trials come from heads that learned from fewer photos, and are about this much less right."""
+"""HeldOutPaths come from heads that learned from fewer photos, and are about this much less right."""
 _NO_ANSWER_COST = 25
 """A photo left without an answer costs as much as this many that stop short of a leaf."""
 
@@ -32,7 +32,7 @@ def answers(paths: Paths, thresholds: Thresholds) -> np.ndarray:
     return np.where(_sure(paths.scores, thresholds), paths.nodes, ROOT).max(axis=1)
 
 
-class Trials(NamedTuple):
+class HeldOutPaths(NamedTuple):
     """How the model's paths fared on leaf-labelled photos that it had not learned from."""
 
     scores: np.ndarray
@@ -66,7 +66,7 @@ class Trials(NamedTuple):
     def _worth(self, thresholds: Thresholds, accuracy: float) -> float:
         depth = _sure(self.scores, thresholds).sum(axis=1)
         answered = np.flatnonzero(depth), depth[depth > 0] - 1
-        # Trials may go well by luck, so doing better than claimed counts only half.
+        # HeldOutPaths may go well by luck, so doing better than claimed counts only half.
         observed, claimed = self.right[answered].sum(), self.scores[answered].sum()
         estimate = min(observed, (observed + claimed) / 2)
         if estimate < (accuracy - _HANDICAP) * len(answered[0]):

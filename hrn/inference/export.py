@@ -11,7 +11,7 @@ import torch
 
 from hrn.errors import HrnError
 from hrn.files import replacing
-from hrn.inference.answers import trials_of
+from hrn.inference.answers import held_out_paths
 from hrn.inference.assessment import REPORTED_ACCURACIES
 from hrn.models.model import Model
 
@@ -43,7 +43,7 @@ def export(model: Model, out: Path) -> None:
 
 
 def _metadata(model: Model) -> dict[str, str]:
-    tree, spec, trials = model.tree, model.network.backbone.spec, trials_of(model)
+    tree, spec, trials = model.tree, model.network.backbone.spec, held_out_paths(model)
     entries = {
         "levels": tree.levels,
         "nodes": [tree.full_name(node) for node in range(len(tree))],

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from hrn.data.collection import Collection
-from hrn.data.photos.photo import IN_MEMORY, Photo
 from hrn.data.read import Data, Levels, read_for_scoring
 from hrn.data.sheets.reading import read_sheet
 from hrn.errors import HrnError
+from hrn.images.photo import IN_MEMORY, Photo
 from hrn.progress import log
 from hrn.runs import Run, read_json
 from hrn.taxonomy import ROOT, Taxonomy

@@ -1,15 +1,15 @@
 """What a method is, and the one dict that holds them all."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from hrn.config import Config
-from hrn.models.backbone import Backbone
+from hrn.encoders.backbone import Backbone
 from hrn.models.prototypes import FeaturesOf
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import Taxonomy
 
@@ -69,13 +69,13 @@ class Method(nn.Module):
             nn.init.zeros_(layer.bias)
         return layer
 
-    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+    def prepare(self, features_of: FeaturesOf, targets: PseudoLabels) -> None:
         """Look at the training photos once, before the first step on fixed features.
 
         `features_of` takes positions in `targets`, where a held-out photo's label is `ROOT`.
         """
 
-    def companions(self) -> Tensor:
+    def anchor_rows(self) -> Tensor:
         """[R] int64 positions of training photos that join the end of every batch."""
         return torch.zeros(0, dtype=torch.int64)
 
@@ -92,3 +92,28 @@ def method(name: str) -> Callable[[M], M]:
         return head
 
     return register
+
+
+NO_PHOTO = -1
+
+
+class References(NamedTuple):
+    """The R things that a method attends to."""
+
+    vectors: Tensor
+    """[R, F], among the features that the method takes."""
+    leaves: Tensor
+    """[R] int64 nodes."""
+    photos: Tensor
+    """[R] int64 positions among the training photos, or `NO_PHOTO` for a learned vector."""
+
+
+class Attending(Method):
+    """A method that scores a photo by its attention to training photos and learned vectors."""
+
+    def references(self) -> References:
+        raise NotImplementedError
+
+    def attention(self, features: Tensor) -> Tensor:
+        """[B, R] weights. A row sums to 1 over the photos, and again over the learned vectors."""
+        raise NotImplementedError

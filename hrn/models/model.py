@@ -13,7 +13,7 @@ from hrn.models.network import Network
 _SCORES_AT_ONCE = 2**22
 
 
-class Experience(NamedTuple):
+class Memory(NamedTuple):
     """What a model remembers of its training photos. It holds no pixels."""
 
     exemplars: Tensor
@@ -29,7 +29,7 @@ class Experience(NamedTuple):
 class Model(nn.Module):
     """From pixels or features to probabilities over the nodes."""
 
-    def __init__(self, network: Network, calibration: Calibration, experience: Experience) -> None:
+    def __init__(self, network: Network, calibration: Calibration, experience: Memory) -> None:
         super().__init__()
         self.network = network
         self.calibration = calibration

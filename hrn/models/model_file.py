@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hrn.config import Config
-from hrn.models.backbone import BackboneSpec, stored_backbone
+from hrn.encoders.backbone import BackboneSpec, stored_backbone
 from hrn.models.calibration import Calibration
-from hrn.models.model import Experience, Model
+from hrn.models.model import Memory, Model
 from hrn.models.network import Network
 from hrn.models.tensor_file import TensorFormat
 from hrn.taxonomy import Taxonomy
@@ -56,7 +56,7 @@ def _assemble(metadata: dict[str, str], tensors: dict[str, Tensor]) -> Model:
     network.head.load_state_dict(part("head"))
     calibration = Calibration(len(tree.levels), tensors["calibration.prototypes"])
     calibration.load_state_dict(part("calibration"))
-    return Model(network, calibration, Experience(**part("experience")))
+    return Model(network, calibration, Memory(**part("experience")))
 
 
 def _without_paths(config: Config, spec: BackboneSpec) -> Config:

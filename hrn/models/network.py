@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hrn import devices
 from hrn.config import Config
-from hrn.models.backbone import Backbone
+from hrn.encoders.backbone import Backbone
 from hrn.models.head import Head
 from hrn.taxonomy import Taxonomy
 

@@ -14,12 +14,12 @@ from hrn import devices, distributed
 from hrn.config import Config
 from hrn.data.collection import Collection
 from hrn.data.sheets.writing import write_csv
+from hrn.encoders.backbone import pretrained_backbone
 from hrn.errors import HrnError
 from hrn.files import user_path, write_json
 from hrn.inference.assessment import assess
 from hrn.inference.classifier import Classifier, load
 from hrn.inference.saved_split import require_same_split, split_table
-from hrn.models.backbone import pretrained_backbone
 from hrn.models.head import Head
 from hrn.progress import log
 from hrn.runs import RUNS, Run, read_json, refuse_existing

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from hrn import devices, progress
-from hrn.data.photos.loading import pixel_batches
-from hrn.data.photos.photo import Photo
-from hrn.data.photos.views import View, paper_augmentation, random_augmentation
+from hrn.images.augmentation import paper_augmentation, random_augmentation
+from hrn.images.loading import pixel_batches
+from hrn.images.photo import Photo
+from hrn.images.preprocessing import View
 
 _DECODED_AT_ONCE = 64
 

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from hrn.config import Config
 from hrn.data.collection import Collection
+from hrn.fitting.head import HeadFitter
+from hrn.fitting.loop import History, train_epochs
 from hrn.inference.embedding import embed
 from hrn.models.head import Head
 from hrn.models.network import Network
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.training.checkpoint import Checkpoint
-from hrn.training.head_fit import HeadFitter
-from hrn.training.loop import History, train_epochs
 from hrn.training.sources import PhotoSource
 
 _REVISIONS = 3
@@ -27,7 +27,7 @@ def tune(
 ) -> History:
     """Train `network` in place, with gradients only from the photos at `rows`."""
     config, photos, everything = network.config, train.photos, torch.arange(len(train))
-    targets = Targets.as_given(torch.from_numpy(train.nodes))
+    targets = PseudoLabels.as_given(torch.from_numpy(train.nodes))
     if not config.spatial:
         network.head, targets = _starting_head(network, train, rows)
     coarse = not train.tree.at_leaf(train.nodes).all()
@@ -36,7 +36,7 @@ def tune(
     teaching = teaching[torch.isin(teaching, rows)]
     schedule = _admitted_shares(config, len(teaching)) if revising else {}
 
-    def revise(epoch: int, current: Targets) -> Targets:
+    def revise(epoch: int, current: PseudoLabels) -> PseudoLabels:
         if epoch not in schedule:
             return current
         if epoch:
@@ -51,7 +51,7 @@ def tune(
     )
 
 
-def _starting_head(network: Network, train: Collection, rows: Tensor) -> tuple[Head, Targets]:
+def _starting_head(network: Network, train: Collection, rows: Tensor) -> tuple[Head, PseudoLabels]:
     """A head that already fits the pretrained features, which a random one would tear apart."""
     features = embed(network, train.photos, cached=True)
     config = replace(

@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from hrn.data.limits import LIMITS
 from hrn.data.read import read_collection, read_for_scoring
 from hrn.data.readers.taxonomies import read_taxonomy
 from hrn.errors import HrnError
+from hrn.limits import LIMITS
 from hrn.taxonomy import Taxonomy
 
 RANKS = "order,family,species"

@@ -8,10 +8,10 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from hrn.data.limits import LIMITS
 from hrn.data.sheets.reading import read_sheet
 from hrn.data.sheets.writing import write_csv
 from hrn.errors import HrnError
+from hrn.limits import LIMITS
 
 ROWS = [
     ["image", "family", "model"],

@@ -11,8 +11,8 @@ from hrn_evaluation import runner
 from hrn_evaluation.sweep import sweep
 
 import hrn
+from hrn.encoders.backbone import pretrained_backbone
 from hrn.models import methods
-from hrn.models.backbone import pretrained_backbone
 from hrn.models.method import METHODS
 
 PAGE = Path(__file__).parents[2] / "docs" / "adding-a-method.md"

@@ -6,9 +6,8 @@ import torch
 from hrn_evaluation.benchmarks.citation import Citations, selected_topics
 from torch.nn import functional as F
 
-from hrn.graphs import gcn, learned_graph
+from hrn.graphs import gcn, learned_graph, photo_graph
 from hrn.graphs.learned_graph import GraphSettings, train_gcn
-from hrn.graphs.refine import photo_graph
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import ROOT, Taxonomy
 

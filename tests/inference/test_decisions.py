@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 from hrn import HrnError
-from hrn.inference.decisions import Thresholds, Trials, answers
-from hrn.scoring.paths import Paths
+from hrn.inference.decisions import HeldOutPaths, Thresholds, answers
+from hrn.metrics.paths import Paths
 from hrn.taxonomy import ROOT
 
 
 def calibrated_trials(count, seed, overconfidence=0.0):
     rng = np.random.default_rng(seed)
     scores = np.cumprod([rng.beta(30, 0.2, count), rng.beta(3, 0.6, count)], axis=0).T
-    return Trials(scores, rng.random((count, 1)) < scores - overconfidence * (1 - scores))
+    return HeldOutPaths(scores, rng.random((count, 1)) < scores - overconfidence * (1 - scores))
 
 
 def test_the_answer_is_the_deepest_sure_node():

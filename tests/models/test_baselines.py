@@ -7,7 +7,7 @@ import torch
 import hrn
 from hrn.models.methods import method_named
 from hrn.models.prototypes import leaf_prototypes
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import ROOT, Taxonomy
 from hrn.training.setup import resolve
 
@@ -141,7 +141,7 @@ def test_a_light_head_starts_at_the_nearest_prototype_as_hrn_does(name, blobs):
     features = features / features.abs().max()  # above the knee, where the layers pass them on
     head = build(name, width=32, recipe="frozen").eval()
     with torch.no_grad():
-        head.prepare(features.__getitem__, Targets.as_given(leaves))
+        head.prepare(features.__getitem__, PseudoLabels.as_given(leaves))
         picked = head.scores(head(features))[:, TREE.leaves].argmax(dim=1)
     prototypes = leaf_prototypes(head.index, features.__getitem__, leaves)
     assert picked.tolist() == (features @ prototypes.T).argmax(dim=1).tolist()

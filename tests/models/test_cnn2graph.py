@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 import hrn
 from hrn.config import Config
-from hrn.models.attending import NO_PHOTO
+from hrn.models.method import NO_PHOTO
 from hrn.models.methods import method_named
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import ROOT, Taxonomy
 
 TREE = Taxonomy("fs", ["ab", "ac", "de", "df"])
@@ -31,7 +31,7 @@ def prepared(name, **settings):
     torch.manual_seed(0)
     head = method_named(name)(TREE, 8, Config(method=name, anchors=2, proxies=3, **settings))
     with torch.no_grad():
-        head.prepare(FEATURES.__getitem__, Targets.as_given(LABELS))
+        head.prepare(FEATURES.__getitem__, PseudoLabels.as_given(LABELS))
         for values in head.parameters():
             values += torch.randn_like(values)
     return head.eval()
@@ -97,7 +97,7 @@ def test_reordering_anchors_reorders_their_weights_and_keeps_the_logits(name):
 def test_companions_stand_in_for_their_anchors_and_get_gradients(name, backbone_rate, count):
     head = prepared(name, batch_size=2, backbone_rate=backbone_rate)
     stored = head.loss(head(FEATURES), LABELS)
-    rows = torch.cat([torch.arange(len(LABELS)), head.companions()])
+    rows = torch.cat([torch.arange(len(LABELS)), head.anchor_rows()])
     batch = FEATURES[rows].requires_grad_()
     loss = head.train().loss(head(batch), LABELS[rows])
     loss.backward()
@@ -110,7 +110,7 @@ def test_companions_stand_in_for_their_anchors_and_get_gradients(name, backbone_
 @both
 def test_a_step_reads_no_value_so_a_cuda_graph_can_hold_it(name):
     head = prepared(name, label_smoothing=0.1).train()
-    rows = len(LABELS) + len(head.companions())
+    rows = len(LABELS) + len(head.anchor_rows())
     with torch.device("meta"):
         loss = head.to("meta").loss(head(torch.empty(rows, 8)), torch.zeros(rows).long())
     loss.backward()

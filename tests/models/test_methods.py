@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import hrn
+from hrn.fitting.head import HeadFitter
+from hrn.metrics.paths import best_paths
 from hrn.models.method import METHODS
 from hrn.models.methods import method_named
-from hrn.scoring.paths import best_paths
 from hrn.taxonomy import ROOT, Taxonomy
-from hrn.training.head_fit import HeadFitter
 from hrn.training.setup import resolve
 
 pytestmark = pytest.mark.parametrize("name", sorted(METHODS))
@@ -49,7 +49,7 @@ def test_learns_from_mixed_labels(name, tree, blobs):
 def test_a_batch_without_leaf_labels_has_finite_gradients(name, label, blobs):
     features, leaves = blobs(EVEN, 3)
     head = fitted(name, EVEN, features, leaves, epochs=1).train()
-    extra = head.method.companions()
+    extra = head.method.anchor_rows()
     labels = torch.cat([torch.full((4,), label), leaves[extra]])
     loss = head.method.loss(head(torch.cat([features[:4], features[extra]])), labels)
     loss.backward()

@@ -8,12 +8,12 @@ import torch
 
 import hrn
 from hrn import devices
-from hrn.models.backbone import pretrained_backbone
+from hrn.encoders.backbone import pretrained_backbone
+from hrn.fitting.step import Step
 from hrn.models.method import METHODS
 from hrn.models.network import Network
 from hrn.taxonomy import Taxonomy
 from hrn.training.setup import resolve
-from hrn.training.step import Step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -14,11 +14,11 @@ import hrn
 ONE_STEP = """
 import sys, torch
 from hrn import distributed
-from hrn.models.backbone import pretrained_backbone
+from hrn.encoders.backbone import pretrained_backbone
 from hrn.models.network import Network
 from hrn.taxonomy import Taxonomy
 from hrn.training.setup import resolve
-from hrn.training.step import Step
+from hrn.fitting.step import Step
 
 settings = {"recipe": "paper", "method": "hrn-trunk-only", "image_size": 32, "device": "cpu"}
 config, device = resolve(backbone=sys.argv[1], **settings)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from hrn.data.read import read_collection
-from hrn.models.backbone import pretrained_backbone
+from hrn.encoders.backbone import pretrained_backbone
 from hrn.training import fit
 from hrn.training.setup import resolve
 
@@ -24,10 +24,12 @@ def test_trials_are_photos_that_were_not_learned(quick):
 
 
 def test_the_backbone_never_learns_from_the_calibration_fold(quick, monkeypatch):
-    tuned, rehearsed, rehearse = [], [], fit._rehearse_fold
+    tuned, rehearsed, held_out_outputs = [], [], fit._rehearse_fold
     monkeypatch.setattr(fit, "tune", lambda network, train, rows, _: tuned.extend(rows.tolist()))
     monkeypatch.setattr(
-        fit, "_rehearse_fold", lambda f, fold: rehearsed.extend(fold.tolist()) or rehearse(f, fold)
+        fit,
+        "_rehearse_fold",
+        lambda f, fold: rehearsed.extend(fold.tolist()) or held_out_outputs(f, fold),
     )
     config, device = resolve(**quick | {"recipe": "finetune"})
     fit.fit_model(read_collection(data=quick["data"]), config, pretrained_backbone(config), device)

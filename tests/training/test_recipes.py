@@ -6,10 +6,10 @@ import torch
 import hrn
 from hrn import devices
 from hrn.config import BASE_VIT, SMALL_VIT
-from hrn.models.backbone import pretrained_backbone
+from hrn.encoders.backbone import pretrained_backbone
+from hrn.fitting.loop import rate_factor
 from hrn.models.methods.hrn import HRN
 from hrn.taxonomy import Taxonomy
-from hrn.training.loop import rate_factor
 from hrn.training.setup import resolve
 
 

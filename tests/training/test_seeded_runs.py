@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from hrn.encoders.backbone import pretrained_backbone
 from hrn.inference.assessment import assess
-from hrn.models.backbone import pretrained_backbone
 from hrn.training.fit import fit_model
 from hrn.training.setup import as_training_sees, read_photos, resolve
 

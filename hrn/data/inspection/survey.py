@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from hrn.data.photos.digests import DIGEST_BYTES, digest, remember, stamp
-from hrn.data.photos.photo import Photo, Source
 from hrn.data.problems import MOST_SHOWN, Problems
 from hrn.errors import HrnError
 from hrn.files import cache_dir, replacing
+from hrn.images.digests import DIGEST_BYTES, digest, remember, stamp
+from hrn.images.photo import Photo, Source
 from hrn.progress import log, task
 
 THUMBNAIL_SIDE = 12

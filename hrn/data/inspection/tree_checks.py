@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hrn.data.problems import Problems, some
-from hrn.grouping import positions_by_value
-from hrn.taxonomy import ROOT, Taxonomy, name_key
+from hrn.taxonomy import ROOT, Taxonomy, name_key, positions_by_value
 
 FEW_PHOTOS = 5
 

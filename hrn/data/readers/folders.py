@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from hrn.data.limits import enforce
-from hrn.data.photos.finding import is_photo_name, no_photos, walk
 from hrn.data.problems import Problems, some
 from hrn.data.readers.labels import Labels
 from hrn.data.readers.listing import SPLITS, Listing, label_table
 from hrn.data.sheets.reading import TABLE_SUFFIXES
 from hrn.errors import HrnError
+from hrn.images.finding import is_photo_name, no_photos, walk
+from hrn.limits import enforce
 
 
 def list_folder(folder: Path, levels: Sequence[str]) -> Listing:

@@ -12,12 +12,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from hrn.data.limits import enforce
 from hrn.data.problems import Problems, some
 from hrn.data.readers.columns import level_names, numbered_levels
 from hrn.errors import unknown
-from hrn.grouping import positions_by_value
-from hrn.taxonomy import ROOT, SEPARATOR, NodePath, Taxonomy, name_key
+from hrn.limits import enforce
+from hrn.taxonomy import ROOT, SEPARATOR, NodePath, Taxonomy, name_key, positions_by_value
 
 _MOST_SUGGESTIONS = 50  # Each searches the whole tree.
 

@@ -8,9 +8,6 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from hrn.data.limits import enforce
-from hrn.data.photos.finding import is_photo_name
-from hrn.data.photos.photo import IN_MEMORY, Photo
 from hrn.data.problems import Problems
 from hrn.data.readers.columns import (
     find_column,
@@ -26,8 +23,10 @@ from hrn.data.readers.paths import locate
 from hrn.data.readers.refined import checked_proposals, report_unchecked
 from hrn.data.sheets.reading import read_sheet
 from hrn.errors import HrnError
-from hrn.grouping import positions_by_value
-from hrn.taxonomy import SEPARATOR, Taxonomy, name_key
+from hrn.images.finding import is_photo_name
+from hrn.images.photo import IN_MEMORY, Photo
+from hrn.limits import enforce
+from hrn.taxonomy import SEPARATOR, Taxonomy, name_key, positions_by_value
 
 _PHOTO_HEADERS = [
     f"{noun}{gap}{detail}".strip()

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from hrn.data.limits import enforce
 from hrn.data.sheets.writing import unescaped
 from hrn.errors import HrnError, printable
+from hrn.limits import enforce
 from hrn.progress import log
 from hrn.taxonomy import name_key
 

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hrn.data.collection import Collection
+from hrn.fitting.loop import Source
+from hrn.graphs.fewshot.classifiers import diagonal
 from hrn.graphs.fewshot.episodes import Episodes
 from hrn.graphs.fewshot.episodic import encode
 from hrn.graphs.fewshot.learner import Learner
-from hrn.graphs.fewshot.pairs import diagonal
-from hrn.inference.figure import Panel, side_by_side, stacked
-from hrn.scoring.plots import BLUE, GREY, ORANGE
-from hrn.training.loop import Source
+from hrn.reports.figure import Panel, side_by_side, stacked
+from hrn.reports.plots import BLUE, GREY, ORANGE
 
 _CELL = 64
 _SIDE = 560

@@ -7,11 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hrn.graphs.fewshot.classifiers import (
+    NODE_WIDTH,
+    Dense,
+    FewShotClassifier,
+    PairNetwork,
+    Prediction,
+    Task,
+    diagonal,
+    entry,
+    graph_per_query,
+)
 from hrn.graphs.fewshot.config import FewShotConfig
 from hrn.graphs.fewshot.episodes import Episodes
 from hrn.graphs.fewshot.head_start import start
-from hrn.graphs.fewshot.pairs import Dense, PairNetwork, diagonal
-from hrn.graphs.fewshot.reasoner import NODE_WIDTH, Reasoner, Task, Verdict, entry, graph_per_query
 from hrn.models.losses import masked_mean
 
 _HIDDEN = 96
@@ -19,7 +28,7 @@ _DROPOUT = 0.1
 _TINY = 1e-6
 
 
-class EGNN(Reasoner):
+class EGNN(FewShotClassifier):
     """Updates nodes and edges in turn. Labels enter only as edges, so any N will do."""
 
     def __init__(self, width: int, config: FewShotConfig) -> None:
@@ -35,7 +44,7 @@ class EGNN(Reasoner):
         self.pairs = nn.ModuleList(PairNetwork(_HIDDEN, dropout) for dropout in dropouts)
         self.start = start(config.layers, config.head_start)
 
-    def forward(self, task: Task) -> Verdict:
+    def forward(self, task: Task) -> Prediction:
         episodes, supports, ways = task.labels.shape
         nodes = self.entry(task.points.flatten(0, 1)).unflatten(0, (episodes, -1))
         points, nodes = self._as_graphs(task.points, supports), self._as_graphs(nodes, supports)
@@ -49,9 +58,9 @@ class EGNN(Reasoner):
             points = self.start.drift(layer, points, edges[:, 0])
             history.append(edges[:, 0])
         logits = self.start.decide(points, labels, vote(edges[:, 0], labels))
-        return Verdict(logits.reshape(episodes, -1, ways), history)
+        return Prediction(logits.reshape(episodes, -1, ways), history)
 
-    def loss(self, verdict: Verdict, episodes: Episodes) -> Tensor:
+    def loss(self, verdict: Prediction, episodes: Episodes) -> Tensor:
         """The edge loss. A head start has a say in the answer, so that is judged as well."""
         supports = episodes.labels.shape[1]
         classes = self._as_graphs(episodes.classes, supports)

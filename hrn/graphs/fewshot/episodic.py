@@ -9,10 +9,10 @@ from torch import Tensor
 
 from hrn import progress
 from hrn.errors import HrnError
+from hrn.fitting.loop import Source
+from hrn.graphs.fewshot.classifiers import Prototype, Task
 from hrn.graphs.fewshot.episodes import Episodes, Sampler
 from hrn.graphs.fewshot.learner import Learner
-from hrn.graphs.fewshot.reasoner import Prototype, Task
-from hrn.training.loop import Source
 
 _DIAL_RATE = 30
 """A method's single numbers learn this many times as fast as its weights."""

@@ -5,15 +5,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hrn.errors import HrnError
+from hrn.graphs.fewshot.classifiers import (
+    NODE_WIDTH,
+    Dense,
+    FewShotClassifier,
+    PairNetwork,
+    Prediction,
+    Task,
+    diagonal,
+    entry,
+    graph_per_query,
+)
 from hrn.graphs.fewshot.config import FewShotConfig
 from hrn.graphs.fewshot.head_start import start
-from hrn.graphs.fewshot.pairs import Dense, PairNetwork, diagonal
-from hrn.graphs.fewshot.reasoner import NODE_WIDTH, Reasoner, Task, Verdict, entry, graph_per_query
 
 _GROWTH = 48
 
 
-class GNN(Reasoner):
+class GNN(FewShotClassifier):
     """One graph per query. A node holds an embedding and a label field, and grows in each block."""
 
     def __init__(self, width: int, config: FewShotConfig) -> None:
@@ -27,7 +36,7 @@ class GNN(Reasoner):
         self.asker = Asker(widths[1], config.active == "learned") if config.active else None
         self.start = start(config.layers, config.head_start)
 
-    def forward(self, task: Task) -> Verdict:
+    def forward(self, task: Task) -> Prediction:
         episodes, supports, ways = task.labels.shape
         if ways != self.ways:
             raise HrnError(f"This GNN's weights are for {self.ways} ways, not {ways}. Train anew.")
@@ -48,7 +57,7 @@ class GNN(Reasoner):
             if layer < len(self.blocks):
                 nodes = torch.cat([nodes, self.blocks[layer](gathered)], dim=2)
         logits = self.start.decide(points, labels, self.readout(gathered[:, supports:]))
-        return Verdict(logits.reshape(episodes, queries, ways), edges)
+        return Prediction(logits.reshape(episodes, queries, ways), edges)
 
 
 class Asker(nn.Module):

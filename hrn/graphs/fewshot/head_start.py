@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hrn.graphs.fewshot.pairs import diagonal
-from hrn.graphs.fewshot.reasoner import Prototype, Task
+from hrn.graphs.fewshot.classifiers import Prototype, Task, diagonal
 
 _FOCUS = 10.0
 

@@ -1,22 +1,58 @@
-"""A few-shot network: an encoder under a method. And its file, `fewshot.safetensors`."""
+"""A few-shot network: an encoder under a classifier. And its file, `fewshot.safetensors`."""
 
 import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hrn import devices
 from hrn.errors import HrnError
+from hrn.graphs.fewshot.classifiers import NODE_WIDTH, FewShotClassifier, Prototype, Task
 from hrn.graphs.fewshot.config import FewShotConfig
-from hrn.graphs.fewshot.conv4 import Conv4
 from hrn.graphs.fewshot.egnn import EGNN
 from hrn.graphs.fewshot.episodes import Episodes
 from hrn.graphs.fewshot.gnn import GNN
-from hrn.graphs.fewshot.reasoner import Prototype, Reasoner, Task
+from hrn.images.preprocessing import View
 from hrn.models.head import Neck
 from hrn.models.tensor_file import TensorFormat
+
+CONV4_VIEW = View(84, 84)
+
+
+class Conv4(nn.Module):
+    """From pixels [B, 3, 84, 84], in 0 to 255, to points [B, 128]."""
+
+    width = NODE_WIDTH
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks = nn.Sequential(
+            _block(3, 64),
+            _block(64, 96, padding=0),
+            _block(96, 128, dropout=0.4),
+            _block(128, 256, dropout=0.5),
+        ).to(memory_format=torch.channels_last)
+        self.last = nn.Sequential(nn.Linear(256 * 5 * 5, self.width), nn.BatchNorm1d(self.width))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        with devices.autocast(pixels.device):
+            maps = self.blocks(pixels / 127.5 - 1)
+        return self.last(maps.float().flatten(1))
+
+
+def _block(inputs: int, outputs: int, padding: int = 1, dropout: float = 0.0) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=padding, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.MaxPool2d(2),
+        nn.LeakyReLU(0.2, inplace=True),
+        nn.Dropout2d(dropout),
+    )
+
 
 FILE_NAME = "fewshot.safetensors"
 FORMAT = TensorFormat(
@@ -42,7 +78,9 @@ class Learner(nn.Module):
         self.config, self.features = config, features
         self.encoder = Neck(features.width) if features else Conv4()
         graph = _GRAPHS.get(config.method)
-        self.reasoner: Reasoner = graph(self.encoder.width, config) if graph else Prototype()
+        self.reasoner: FewShotClassifier = (
+            graph(self.encoder.width, config) if graph else Prototype()
+        )
         self.eval()
 
     def task(self, points: Tensor, episodes: Episodes) -> Task:

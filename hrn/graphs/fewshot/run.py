@@ -11,9 +11,12 @@ from hrn import devices
 from hrn.config import Config
 from hrn.data.collection import Collection
 from hrn.data.read import Data
+from hrn.encoders.backbone import pretrained_backbone
 from hrn.errors import unknown
 from hrn.files import replacing, user_path, write_json
-from hrn.graphs.fewshot import conv4
+from hrn.fitting.loop import Source
+from hrn.fitting.self_training import fit_whitening
+from hrn.fitting.whitening import PCA, shape_neck
 from hrn.graphs.fewshot.config import CONV4, FewShotConfig
 from hrn.graphs.fewshot.edge_picture import edge_picture
 from hrn.graphs.fewshot.episodes import (
@@ -24,20 +27,16 @@ from hrn.graphs.fewshot.episodes import (
     split_parents,
 )
 from hrn.graphs.fewshot.episodic import score, train_episodes
-from hrn.graphs.fewshot.learner import FILE_NAME, Features, Learner, save_learner
+from hrn.graphs.fewshot.learner import CONV4_VIEW, FILE_NAME, Features, Learner, save_learner
 from hrn.inference.embedding import embed
-from hrn.models.backbone import pretrained_backbone
 from hrn.models.head import Neck
 from hrn.models.network import Network
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.progress import log
 from hrn.runs import Run, refuse_existing
 from hrn.taxonomy import Taxonomy
-from hrn.training.loop import Source
-from hrn.training.self_training import fit_gaussians
 from hrn.training.setup import read_photos, resolve, without_objects
 from hrn.training.sources import FeatureSource, PhotoSource
-from hrn.training.whitening import Space, shape_neck
 
 _SHARED_WITH_TRAIN = ("dataset", "data", "taxonomy", "levels", "backbone", "image_size", "seed")
 
@@ -58,7 +57,7 @@ def fewshot(
     whole = {} if "dataset" in shared else {"test_fraction": 0.0}
     common, device = resolve(**shared, **whole, recipe="frozen")
     if common.backbone == CONV4 and "image_size" in shared:
-        log.warning(f"--image-size does not apply: Conv-4 takes {conv4.VIEW.size} px.")
+        log.warning(f"--image-size does not apply: Conv-4 takes {CONV4_VIEW.size} px.")
     collection = _leaf_photos(read_photos(common, **in_memory))
     config, split = _deal(collection, config, common.seed)
     train, val = (Sampler(collection.nodes, pools, config.shape()) for pools in split[:2])
@@ -129,7 +128,7 @@ def _untrained(
     """A network with its inputs. Only the training classes shape its neck."""
     if common.backbone == CONV4:
         torch.manual_seed(common.seed)
-        source = PhotoSource(collection.photos, conv4.VIEW, paper=True, device=device)
+        source = PhotoSource(collection.photos, CONV4_VIEW, paper=True, device=device)
         return Learner(config, None).to(device), source
     backbone = pretrained_backbone(common)
     network = Network(collection.tree, common, backbone).to_device(device)
@@ -139,8 +138,8 @@ def _untrained(
     torch.manual_seed(common.seed)
     learner = Learner(config, Features(features.shape[1], backbone.digest()))
     seen = torch.from_numpy(np.isin(collection.nodes, np.concatenate(split.train)))
-    space, leaves = Space.of(features[seen]), torch.from_numpy(collection.nodes)[seen]
-    gaussians = fit_gaussians(collection.tree, space.points, Targets.as_given(leaves))
+    space, leaves = PCA.of(features[seen]), torch.from_numpy(collection.nodes)[seen]
+    gaussians = fit_whitening(collection.tree, space.points, PseudoLabels.as_given(leaves))
     assert isinstance(learner.encoder, Neck)
     shape_neck(learner.encoder, space, gaussians)
     return learner.to(device), FeatureSource(features, device)

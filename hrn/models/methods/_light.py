@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hrn.models.methods.hrn import KNEE
 from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.models.tree_index import TreeIndex
 
 
@@ -32,7 +32,7 @@ class LightLayer(nn.Module):
 
 
 def start_at_prototypes(
-    index: TreeIndex, features_of: FeaturesOf, targets: Targets, *heads: Iterable[nn.Module]
+    index: TreeIndex, features_of: FeaturesOf, targets: PseudoLabels, *heads: Iterable[nn.Module]
 ) -> None:
     """Start each of `heads`: linear layers whose outputs, side by side, are the N nodes' logits."""
     leaves = nearest_prototype_weights(index, features_of, targets.likeliest)

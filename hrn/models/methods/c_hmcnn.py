@@ -11,7 +11,7 @@ from hrn.models.method import method
 from hrn.models.methods._light import LightLayer, start_at_prototypes
 from hrn.models.methods._per_node import PerNode
 from hrn.models.prototypes import FeaturesOf
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import Taxonomy
 
 HIDDEN = 1000
@@ -34,7 +34,7 @@ class CHMCNN(PerNode):
         self.layers = nn.Sequential(self._hidden(width), self._hidden(hidden))
         self.head = self.output_layer(hidden, len(tree))
 
-    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+    def prepare(self, features_of: FeaturesOf, targets: PseudoLabels) -> None:
         start_at_prototypes(self.index, features_of, targets, [self.head])
 
     def forward(self, features: Tensor) -> Tensor:

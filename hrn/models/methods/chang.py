@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from hrn.config import Config
-from hrn.models.backbone import Backbone
+from hrn.encoders.backbone import Backbone
 from hrn.models.method import method
 from hrn.models.methods._light import LightLayer, start_at_prototypes
 from hrn.models.methods._per_level import PerLevel
 from hrn.models.prototypes import FeaturesOf
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import Taxonomy
 
 HIDDEN = 600
@@ -40,7 +40,7 @@ class Chang(PerLevel):
     def pool(self, backbone: Backbone, feature_map: Tensor) -> Tensor:
         return backbone.as_image(feature_map).amax(dim=(2, 3))
 
-    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+    def prepare(self, features_of: FeaturesOf, targets: PseudoLabels) -> None:
         start_at_prototypes(self.index, features_of, targets, self.heads)
 
     def forward(self, features: Tensor) -> Tensor:

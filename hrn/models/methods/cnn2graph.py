@@ -12,13 +12,12 @@ from torch.nn import functional as F
 
 from hrn.config import Config
 from hrn.errors import HrnError
-from hrn.models.attending import NO_PHOTO, Attending, References
 from hrn.models.graph_attention import Attention, DotProductAttention, GraphAttention, NearIdentity
 from hrn.models.graph_losses import leaves_under, pair_loss, summed_cross_entropy, triplet_loss
 from hrn.models.losses import IMPOSSIBLE, cross_entropy, masked_mean
-from hrn.models.method import method
+from hrn.models.method import NO_PHOTO, Attending, References, method
 from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
-from hrn.models.targets import Targets, group_by_leaf
+from hrn.models.pseudo_labels import PseudoLabels, group_by_leaf
 from hrn.taxonomy import ROOT, Taxonomy
 
 _MOST_TRIPLETS = 2**27
@@ -30,7 +29,7 @@ _MESSAGE_WEIGHT = 0.1
 class CNN2Graph(Attending):
     """Outputs are [B, C + F]: the leaves' logits, then the features, which the loss compares.
 
-    In training, a batch ends with the `companions`: anchors whose features are computed anew.
+    In training, a batch ends with the `anchor_rows`: anchors whose features are computed anew.
     """
 
     attend: Attention
@@ -57,7 +56,7 @@ class CNN2Graph(Attending):
         """[C * M, F], as long as the neck makes features, since one classifier reads both."""
         return F.normalize(self.proxy_directions, dim=1) * self.width**0.5
 
-    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+    def prepare(self, features_of: FeaturesOf, targets: PseudoLabels) -> None:
         """Start at the leaves' prototypes: a short fit would not outgrow random proxies."""
         weights = nearest_prototype_weights(self.index, features_of, targets.likeliest)
         self.classifier.weight.copy_(weights)
@@ -79,7 +78,7 @@ class CNN2Graph(Attending):
         self.anchor_features[slots] = features_of(rows)
         self._drawn = slots[torch.randperm(len(slots), generator=draw)].to(device)
 
-    def companions(self) -> Tensor:
+    def anchor_rows(self) -> Tensor:
         return self.anchor_photos[self._live].cpu()
 
     def forward(self, features: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from hrn.config import Config
 from hrn.models.losses import IMPOSSIBLE, cross_entropy
 from hrn.models.method import Method, method
 from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import Taxonomy
 
 
@@ -24,7 +24,7 @@ class Flat(Method):
         super().__init__(tree, width, config)
         self.leaf_head = self.output_layer(width, len(tree.leaves))
 
-    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+    def prepare(self, features_of: FeaturesOf, targets: PseudoLabels) -> None:
         weights = nearest_prototype_weights(self.index, features_of, targets.likeliest)
         self.leaf_head.weight.copy_(weights)
 

@@ -10,7 +10,7 @@ from hrn.models.method import method
 from hrn.models.methods._light import LightLayer, start_at_prototypes
 from hrn.models.methods._per_node import PerNode
 from hrn.models.prototypes import FeaturesOf
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import Taxonomy
 
 HIDDEN = 512
@@ -28,7 +28,7 @@ class HMCLMLP(PerNode):
         self.layers = nn.ModuleList(self._hidden(width + above) for above in [0, *tree.sizes[:-1]])
         self.heads = nn.ModuleList(self.output_layer(hidden, size) for size in tree.sizes)
 
-    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+    def prepare(self, features_of: FeaturesOf, targets: PseudoLabels) -> None:
         start_at_prototypes(self.index, features_of, targets, self.heads)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from hrn.config import Config
-from hrn.models.backbone import Backbone
+from hrn.encoders.backbone import Backbone
 from hrn.models.losses import IMPOSSIBLE, cross_entropy, tree_loss
 from hrn.models.method import Method, method
 from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import Taxonomy
 
 BLOCK_WIDTH = 512
@@ -48,7 +48,7 @@ class HRN(Method):
         image = backbone.as_image(feature_map)
         return torch.cat([convolve(image) for convolve in self.convolutions], dim=1)
 
-    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+    def prepare(self, features_of: FeaturesOf, targets: PseudoLabels) -> None:
         """Both heads start by picking the leaf with the nearest prototype."""
         index, deepest = self.index, len(self.node_heads) - 1
 

@@ -14,7 +14,7 @@ from hrn.models.methods._per_node import PerNode
 from hrn.models.methods.flat import Flat
 from hrn.models.methods.hrn import HRN
 from hrn.models.prototypes import FeaturesOf
-from hrn.models.targets import Targets
+from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import Taxonomy
 
 
@@ -61,7 +61,7 @@ class _NodeHeads(HRN):
 class LevelCE(PerLevel, _NodeHeads):
     """A cross-entropy per level in place of the combined loss."""
 
-    def prepare(self, features_of: FeaturesOf, targets: Targets) -> None:
+    def prepare(self, features_of: FeaturesOf, targets: PseudoLabels) -> None:
         """An inner node that shares a softmax with leaves needs a prototype too, or they win."""
         super().prepare(features_of, targets)
         index = self.index

@@ -2,11 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from hrn.data.photos import digests
-from hrn.data.photos.photo import Photo
 from hrn.data.read import read_collection
 from hrn.errors import HrnError
 from hrn.files import cache_dir
+from hrn.images import digests
+from hrn.images.photo import Photo
 
 
 @pytest.fixture

@@ -1,0 +1,6 @@
+"""`hrn fetch`."""
+
+
+def fetch() -> None:
+    """Download an export's photos."""
+    raise NotImplementedError

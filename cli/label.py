@@ -1,0 +1,6 @@
+"""`hrn label`."""
+
+
+def label() -> None:
+    """Label photos in the browser."""
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""From photos or names to features, with no tree and no head."""

@@ -1,0 +1,1 @@
+"""From features and labels to a calibrated head, in memory."""

@@ -1,0 +1,131 @@
+"""Fitting the calibration on photos that a head has not learned from."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+from torch.nn import functional as F
+
+from hrn.metrics.paths import Paths, best_paths
+from hrn.models.calibration import Calibration, likeness
+from hrn.models.head import Head
+from hrn.models.losses import IMPOSSIBLE
+from hrn.models.tree_index import TreeIndex
+from hrn.taxonomy import ROOT, Taxonomy
+
+NOVELTY = 0.02
+"""The share of photos that are taken, beforehand, to show an unknown leaf."""
+_RARER_PER_LEVEL = 5
+"""An unknown family is this much rarer than an unknown species, and so on up."""
+_FEWEST_FOR_GATES = 20
+
+
+class HeldOutOutputs(NamedTuple):
+    """What a head made of held-out photos, on the CPU."""
+
+    evidence: Tensor
+    """[T, N]"""
+    likeness: Tensor
+    """[T, C]"""
+    labels: Tensor
+    """[T] nodes at any level."""
+
+
+@torch.no_grad()
+def held_out_outputs(
+    head: Head, prototypes: Tensor, features: Tensor, labels: Tensor
+) -> HeldOutOutputs:
+    evidence = head.method.evidence(head(features))
+    return HeldOutOutputs(evidence.cpu(), likeness(head.neck(features), prototypes).cpu(), labels)
+
+
+def calibrate(
+    tree: Taxonomy, prototypes: Tensor, rehearsals: list[HeldOutOutputs], complete: bool
+) -> tuple[Calibration, Tensor, Tensor]:
+    """The calibration; then the scores [T, L] of leaf-labelled trials, and which were right."""
+    calibration = Calibration(len(tree.levels), prototypes.cpu())
+    if not rehearsals:
+        nothing = torch.zeros(0, len(tree.levels))
+        return calibration, nothing, nothing.bool()
+    index = TreeIndex(tree)
+    held = HeldOutOutputs(*map(torch.cat, zip(*rehearsals, strict=True)))
+    familiarity, at_leaf = held.likeness.amax(dim=1), index.leaf_column[held.labels] >= 0
+    if at_leaf.sum() >= _FEWEST_FOR_GATES:
+        _fit_gates(calibration, index, held.likeness[at_leaf], held.labels[at_leaf])
+
+    def predicted() -> Paths:
+        return best_paths(tree, calibration(index, held.evidence, familiarity).numpy())
+
+    _fit_softmax(calibration, index, held, torch.from_numpy(predicted().nodes), complete)
+    nodes, scores = map(torch.from_numpy, predicted())
+    return calibration, scores[at_leaf], (nodes == index.ancestors[held.labels])[at_leaf]
+
+
+def _fit_gates(calibration: Calibration, index: TreeIndex, cosines: Tensor, labels: Tensor) -> None:
+    """Hide each photo's own node at a level, and it looks as one from an unknown node would."""
+    familiar = cosines.amax(dim=1)
+    own, leaf_paths = index.ancestors[labels], index.ancestors[index.leaves]
+    for level in range(len(index.sizes)):
+        # A level with one node has nothing left when it is hidden, so the next one stands in.
+        hidden = next((at for at in range(level, len(index.sizes)) if index.sizes[at] > 1), level)
+        others = cosines.masked_fill(own[:, hidden, None] == leaf_paths[:, hidden], -1)
+        novel = others.amax(dim=1)[own[:, hidden] != ROOT]
+        if len(novel) >= _FEWEST_FOR_GATES:
+            prior = NOVELTY / _RARER_PER_LEVEL ** min(2, len(index.sizes) - 1 - level)
+            calibration.gates[level] = _logistic(familiar, novel, prior)
+
+
+def _logistic(familiar: Tensor, novel: Tensor, prior: float) -> Tensor:
+    """The slope and offset that tell two samples apart, where `prior` of all are novel."""
+    line = torch.zeros(2)
+
+    def loss() -> Tensor:
+        errors = F.softplus(-line[0] * familiar - line[1]), F.softplus(line[0] * novel + line[1])
+        return (errors[0].mean() + errors[1].mean()) * len(novel) + (line[0] / 30).square() / 2
+
+    _minimise(loss, line)
+    line[1] += math.log((1 - prior) / prior)
+    return line
+
+
+def _fit_softmax(
+    calibration: Calibration, index: TreeIndex, held: HeldOutOutputs, nodes: Tensor, complete: bool
+) -> None:
+    """Make the probabilities of the predicted `nodes` [T, L] match how often they are right."""
+    truth, familiarity = index.ancestors[held.labels], held.likeness.amax(dim=1)
+    judged = (truth != ROOT) & (nodes != ROOT)
+    # As in Platt scaling, a few trials without a mistake do not prove certainty.
+    doubt = 1 / (len(truth) + 2)
+    right = (nodes == truth)[judged].float().clamp(doubt, 1 - doubt)
+    free = torch.zeros(3)
+
+    def settings() -> dict[str, Tensor]:
+        unlisted = torch.tensor(IMPOSSIBLE) if complete else 3 * free[1]
+        sharpness, among_siblings = free[[0, 2]].clamp(-4, 4).exp()
+        return {"sharpness": sharpness, "sibling_sharpness": among_siblings, "unlisted": unlisted}
+
+    def loss() -> Tensor:
+        every = functional_call(calibration, settings(), (index, held.evidence, familiarity))
+        claimed = every.gather(1, nodes.clamp(min=0))[judged].clamp(1e-6, 1 - 1e-6)
+        return F.binary_cross_entropy(claimed, right, reduction="sum") + free.square().sum() / 2
+
+    _minimise(loss, free)
+    calibration.load_state_dict(settings(), strict=False)
+
+
+def _minimise(loss: Callable[[], Tensor], values: Tensor) -> None:
+    """Change a few `values` in place until `loss` is least."""
+    optimizer = torch.optim.LBFGS(
+        [values.requires_grad_()], max_iter=40, tolerance_change=1e-4, line_search_fn="strong_wolfe"
+    )
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        return value.detach()
+
+    optimizer.step(closure)
+    values.requires_grad_(False)

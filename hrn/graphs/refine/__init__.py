@@ -1,1 +1,0 @@
-"""`hrn refine`: proposing missing leaves, and finding labels that look wrong."""

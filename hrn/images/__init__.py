@@ -1,0 +1,1 @@
+"""Decoding photos, preprocessing them and augmenting them."""

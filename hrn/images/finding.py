@@ -1,0 +1,80 @@
+"""Finding the photos among files, folders and objects in memory."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from hrn.errors import HrnError
+from hrn.files import user_path
+from hrn.images.photo import Photo, Source
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff"),
+    *(".heic", ".heif", ".avif", ".bmp", ".gif"),
+)
+
+_JUNK = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+
+
+def is_photo_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The files under `folder` in order of name, without what systems and tools leave there."""
+    real = folder.resolve()
+    if real in above:  # a link back up
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith(".") or entry.name.lower() in _JUNK:
+            continue
+        if entry.is_dir():
+            yield from walk(folder / entry.name, above | {real})
+        else:
+            yield folder / entry.name
+
+
+def no_photos(folder: Path) -> HrnError:
+    return HrnError(f"{folder} holds no photos. hrn looks for {', '.join(SUFFIXES)}.")
+
+
+def find_photos(items: Source | Iterable[Source]) -> Iterator[Photo]:
+    """The photos among files, folders, PIL images and arrays. Nothing is opened yet."""
+    if isinstance(items, str | Path):
+        yield from _photos_at(user_path(items))
+    elif isinstance(items, Image.Image) or (isinstance(items, np.ndarray) and _is_picture(items)):
+        yield Photo(items)
+    elif isinstance(items, Iterable):
+        for item in items:
+            yield from find_photos(item)
+    else:
+        raise HrnError(f"{items!r} is not a photo. Give a path, a PIL image or a NumPy array.")
+
+
+def one_photo(item: Source) -> Photo:
+    """The photo that `item` is. A folder or a list will do if it holds no other."""
+    found = list(islice(find_photos(item), 2))
+    if len(found) != 1:
+        name = item if isinstance(item, str | Path) else "What was given"
+        raise HrnError(f"{name} is not a single photo. Give one at a time.")
+    return found[0]
+
+
+def _is_picture(array: np.ndarray) -> bool:
+    """Whether an array is one picture, and not a batch of them or a list of paths."""
+    return array.ndim < 4 and array.dtype.kind in "buif"
+
+
+def _photos_at(path: Path) -> Iterator[Photo]:
+    if not path.is_dir():
+        yield Photo(path)
+        return
+    photos = (Photo(file) for file in walk(path) if is_photo_name(file.name))
+    if (first := next(photos, None)) is None:
+        raise no_photos(path)
+    yield first
+    yield from photos

@@ -1,0 +1,1 @@
+"""Getting more and better labels: what to ask, proposals, suspects and new leaves."""

@@ -1,0 +1,1 @@
+"""From scores over the nodes to figures."""

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+import torch
+from pytorch_grad_cam import GradCAM, HiResCAM
+
+import hrn
+from hrn.reports.heat_maps import heat_maps
+
+
+@pytest.mark.parametrize("backbone", ["tiny_vit", "tiny_resnet"])
+def test_maps_match_one_plain_call_per_node(backbone, quick, request, monkeypatch):
+    monkeypatch.setenv("HRN_PRECISION", "fp32")
+    model = hrn.train(**quick | {"backbone": request.getfixturevalue(backbone)}).model
+    network, method = model.network, model.network.head.method
+    pixels, nodes = 255 * torch.rand(1, 3, 64, 64), [0, 4, 20]
+    fast = heat_maps(model, pixels, nodes)
+
+    def log_odds(node):
+        def target(outputs):
+            logits = model.calibration.logits(method.index, method.evidence(outputs[None]))[0]
+            inside = torch.from_numpy(model.tree.contains(node, np.arange(len(model.tree))))
+            return logits[inside].logsumexp(0) - logits[~inside].logsumexp(0)
+
+        return target
+
+    monkeypatch.setattr(network, "forward", lambda pixels: network.head(network.embed(pixels)))
+    inner = network.backbone.model
+    kind, layer = (
+        (HiResCAM, inner.blocks[-1].norm1) if "vit" in backbone else (GradCAM, inner.layer4)
+    )
+    with kind(network, [layer], network.backbone.as_image) as cam:
+        slow = np.concatenate([cam(pixels, [log_odds(node)]) for node in nodes])
+    np.testing.assert_allclose(fast, slow, atol=2e-3)
+    assert abs(fast[0] - fast[2]).max() > 0.1
