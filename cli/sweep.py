@@ -91,13 +91,11 @@ def sweep(
 
 
 def _print_tables(outcome: "Sweep") -> None:
-    from hrn_evaluation.tables import TEXT_COLUMNS
-
     for table in outcome.tables:
         console.out(f"\n{printable(table.title)}", style="bold")
         console.out(f"{printable(table.note)}\n")
-        rows = ([entry.text for entry in row] for group in table.groups for row in group)
-        print_table(table.header, rows, TEXT_COLUMNS)
+        header, *rows = table.rows()
+        print_table(header, rows, table.text.index.nlevels)
 
 
 def _failures(outcome: "Sweep") -> str:

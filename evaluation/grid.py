@@ -1,19 +1,138 @@
-"""From an experiment's grids to its cells, each checked before any of them trains."""
+"""An experiment's grids of settings, from a TOML file or from flags, and their checked cells."""
 
+import json
+import tomllib
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 from itertools import product
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from hrn.config import Config
-from hrn.errors import HrnError
+from hrn.errors import HrnError, unknown
+from hrn.files import user_path
+from hrn.images.digests import digest
 from hrn.training.setup import resolve
 
-from .experiment import PHOTO_SETTINGS, Experiment, Grid
+Grid = dict[str, list[Any]]
+"""Each setting's values. Every combination of them is a cell."""
 
+PHOTO_SETTINGS = ("dataset", "data")
+"""The two ways to name photos. Their values add up, where those of other settings multiply."""
+
+_BUILT_IN = Path(__file__).parent / "experiments"
+_SETTINGS = [field.name for field in fields(Config)]
 _FLOATS = [field.name for field in fields(Config) if field.type is float]
+_EXTRAS = {"title": str, "averages": bool, "best_reported": bool}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    grids: list[Grid]
+    name: str = "results"
+    """The stem of the files that report it."""
+    title: str = ""
+    averages: bool = False
+    """Whether the report ends with each method's mean over all its tables."""
+    best_reported: bool = False
+    """Whether the published figures are the best known, and not those of the same methods."""
+
+    def overridden(self, settings: dict[str, Any]) -> Self:
+        """With `settings` in place of every grid's own. Naming any photos replaces all of them."""
+        given = _grid({name: value for name, value in settings.items() if value is not None})
+        return replace(self, grids=[_merged(grid, given) for grid in self.grids])
+
+    @property
+    def default_folder_name(self) -> str:
+        """The same for the same settings, so that a repeated command goes on where it stopped."""
+        text = json.dumps(self.grids, sort_keys=True, default=str)
+        return f"{self.name}-{digest(text.encode()).hex()[:6]}"
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def read_experiment(name_or_file: str | Path) -> Experiment:
+    """A built-in experiment, or a TOML file. All its wrong keys are named at once."""
+    path = _locate(name_or_file)
+    try:
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise HrnError(f"{path}: the file's encoding is not UTF-8. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise HrnError(f"{path} is not valid TOML: {error}.") from error
+    content = _with_underscores(content)
+    blocks = content.pop("grid", None) or [{}]
+    if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
+        raise HrnError(f"{path}: start each grid with [[grid]], in double brackets.")
+    blocks = list(map(_with_underscores, blocks))
+    extras = {key: content.pop(key) for key in _EXTRAS if key in content}
+    problems = _wrong_extras(extras) + _wrong_settings(content, "grid", *_EXTRAS)
+    problems += [problem for block in blocks for problem in _wrong_settings(block)]
+    if problems:
+        raise HrnError("\n".join(f"{path}: {problem}" for problem in dict.fromkeys(problems)))
+    grids = [_merged(_grid(content), _grid(block)) for block in blocks]
+    return Experiment([_anchored(grid, path.parent) for grid in grids], path.stem, **extras)
+
+
+def _locate(name_or_file: str | Path) -> Path:
+    if name_or_file in built_in_names():
+        return _BUILT_IN / f"{name_or_file}.toml"
+    if (path := user_path(name_or_file)).is_file():
+        return path
+    if path.suffix:
+        raise HrnError(f"There is no file {path}. Check the path.")
+    raise HrnError(f"{unknown('experiment', str(path), built_in_names())} Or give a TOML file.")
+
+
+def _with_underscores(table: dict[str, Any]) -> dict[str, Any]:
+    """A key may be spelled as its flag is."""
+    return {key.replace("-", "_"): value for key, value in table.items()}
+
+
+def _wrong_extras(extras: dict[str, Any]) -> list[str]:
+    return [
+        f"'{key}' takes {_EXTRAS[key].__name__}, not {value!r}."
+        for key, value in extras.items()
+        if not isinstance(value, _EXTRAS[key])
+    ]
+
+
+def _wrong_settings(settings: dict[str, Any], *also_known: str) -> list[str]:
+    known = [*_SETTINGS, *also_known]
+    problems = [str(unknown("key", key, known)) for key in settings if key not in _SETTINGS]
+    empty = [key for key, value in settings.items() if isinstance(value, list) and not value]
+    return problems + [f"'{key}' is an empty list. Give it a value, or remove it." for key in empty]
+
+
+def _grid(settings: dict[str, Any]) -> Grid:
+    if problems := _wrong_settings(settings):
+        raise HrnError("\n".join(problems))
+    # A list of levels is one value: the names of one tree's levels.
+    return {
+        key: list(value) if isinstance(value, list | tuple | range) and key != "levels" else [value]
+        for key, value in settings.items()
+    }
+
+
+def _merged(base: Grid, over: Grid) -> Grid:
+    replaced = PHOTO_SETTINGS if any(key in over for key in PHOTO_SETTINGS) else ()
+    return {key: values for key, values in base.items() if key not in replaced} | over
+
+
+def _anchored(grid: Grid, folder: Path) -> Grid:
+    """Paths in a file are relative to it, so that it runs from any working folder."""
+
+    def anchor(key: str, value: Any) -> Any:
+        if key not in ("data", "taxonomy") or not isinstance(value, str):
+            return value
+        path = folder / user_path(value)
+        return str(path) if key == "data" or path.is_file() else value
+
+    return {key: [anchor(key, value) for value in values] for key, values in grid.items()}
 
 
 class Cell(NamedTuple):

@@ -14,12 +14,10 @@ from hrn.files import user_path, write_text
 from hrn.progress import log
 from hrn.runs import RUNS, Run, read_json, refuse_existing
 
-from .experiment import Experiment, read_experiment
-from .grid import Cell, cells_of, in_words
+from .grid import Cell, Experiment, cells_of, in_words, read_experiment
 from .report import write_report
-from .results import Result, tidy
 from .runner import Runner
-from .tables import Table, tables_of
+from .tables import Result, Table, sections_of, tables_of, tidy
 
 _MARK = ".hrn-sweep"
 """Tells a sweep's folder, whose reports may be written again, from one with a user's files."""
@@ -46,7 +44,7 @@ class Sweep:
 
     @property
     def tables(self) -> list[Table]:
-        return tables_of(self.finished, self.experiment)
+        return tables_of(sections_of(self.finished), self.experiment)
 
 
 def sweep(

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from hrn_evaluation.experiment import built_in_names
+from hrn_evaluation.grid import built_in_names
 from PIL import Image
 
 

@@ -2,9 +2,8 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from hrn_evaluation import published
-from hrn_evaluation.experiment import built_in_names, read_experiment
-from hrn_evaluation.grid import cells_of
+from hrn_evaluation import tables
+from hrn_evaluation.grid import built_in_names, cells_of, read_experiment
 
 from hrn import HrnError
 
@@ -94,7 +93,7 @@ def test_built_in_experiments_are_valid(name):
 
 @pytest.mark.parametrize("numbers", [[1], [2], [3], [4], [5], [6], [7, 3, 4, 5, 6]])
 def test_an_experiment_has_exactly_the_cells_of_its_table(numbers):
-    figures = pd.read_csv(Path(published.__file__).with_name("published.csv")).dropna()
+    figures = pd.read_csv(Path(tables.__file__).with_name("published.csv")).dropna()
     wanted = figures[figures["table"].isin(numbers)][["dataset", "method", "relabel", "degrade"]]
     found = cells_of(read_experiment(f"table{numbers[0]}").overridden({"device": "cpu"}))
     assert {cell.config.recipe for cell in found} == {"paper"}

@@ -2,12 +2,10 @@ import statistics
 
 import pandas as pd
 import pytest
-from hrn_evaluation.experiment import Experiment, read_experiment
-from hrn_evaluation.grid import cells_of
-from hrn_evaluation.markup import as_latex, as_markdown
-from hrn_evaluation.report import write_report
-from hrn_evaluation.results import Result
-from hrn_evaluation.tables import tables_of
+from hrn_evaluation import tables
+from hrn_evaluation.grid import Experiment, cells_of, read_experiment
+from hrn_evaluation.report import as_latex, as_markdown, write_report
+from hrn_evaluation.tables import Result, sections_of
 from markdown_it import MarkdownIt
 
 PLAIN = Experiment([{}])
@@ -24,7 +22,12 @@ def results(accuracy, name="cub-50", level="species", **settings):
 
 
 def texts(table, group=0):
-    return [[entry.text for entry in row[1:]] for row in table.groups[group]]
+    metric = table.text.index.unique("metric")[group]
+    return table.text.loc[metric].reset_index().to_numpy().tolist()
+
+
+def tables_of(found, experiment):
+    return tables.tables_of(sections_of(found), experiment)
 
 
 def test_cells_become_mean_and_spread_and_a_gap_shows():
@@ -34,12 +37,12 @@ def test_cells_become_mean_and_spread_and_a_gap_shows():
     found = results(accuracy, method=["flat", "hrn"], relabel=[0.5, 0], seed=[0, 1, 2])
     table = tables_of(found[:-1], PLAIN)[0]
     spread = f"{statistics.stdev([50, 60, 80]):.1f}"
-    assert table.header[2:] == ["r=0", "r=0.5"]
+    assert list(table.text) == ["r=0", "r=0.5"]
     assert texts(table) == [
         ["flat", f"53.3±{spread}", f"43.3±{spread}"],
         ["hrn (self-training)", "55.0±7.1 (n=2)", f"53.3±{spread}"],
     ]
-    assert [row[3].best for row in table.groups[0]] == [False, True]
+    assert list(table.bold.loc["species OA", "r=0.5"]) == [False, True]
 
 
 def test_settings_that_differ_name_the_rows_and_shared_ones_the_table():
@@ -63,8 +66,8 @@ def test_published_figures_name_their_data_set_and_recipe():
 
 
 def test_a_users_photos_never_pass_for_a_benchmark():
-    tables = tables_of(results(lambda _: 0.5, "cub", data="cub"), PLAIN)
-    assert [table.title.split(",")[0] for table in tables] == [
+    made = tables_of(results(lambda _: 0.5, "cub", data="cub"), PLAIN)
+    assert [table.title.split(",")[0] for table in made] == [
         "cub",
         "Published: the whole of CUB-200-2011",
         "cub (own photos)",

@@ -59,7 +59,7 @@ def test_calibration_error_matches_scikit_learns_curve():
     rng = np.random.default_rng(0)
     confidence = rng.random(2000)
     correct = rng.random(2000) < 0.25 + confidence / 2
-    achieved, claimed = calibration_curve(correct, confidence, n_bins=15)
+    achieved, claimed = calibration_curve(correct, confidence, n_bins=15, strategy="uniform")
     weights = np.histogram(confidence, 15, (0, 1))[0]
     wanted = np.average(abs(achieved - claimed), weights=weights)
     assert calibration_error(confidence, correct) == pytest.approx(wanted)
