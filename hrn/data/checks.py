@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from hrn.data.collection import Collection
-from hrn.data.inspection.tree_checks import photos_under
 from hrn.data.problems import Problem
 from hrn.data.read import Data, Levels, TreeSource, inspect
+from hrn.data.tree_checks import photos_under
 from hrn.errors import HrnError
 
 

@@ -8,15 +8,14 @@ import numpy as np
 import pandas as pd
 
 from hrn.data.collection import Collection
-from hrn.data.inspection.survey import survey
-from hrn.data.inspection.tree_checks import check_counts, check_names
 from hrn.data.problems import Problems
 from hrn.data.readers.columns import parse_levels
-from hrn.data.readers.folders import list_folder
-from hrn.data.readers.listing import Listing
+from hrn.data.readers.listing import Listing, list_folder
 from hrn.data.readers.tables import list_file, list_frame
 from hrn.data.readers.taxonomies import read_taxonomy
 from hrn.data.splits import LEFT_OUT, Ties, draw, find_conflicts, scored_as_test, seal
+from hrn.data.survey import survey
+from hrn.data.tree_checks import check_counts, check_names
 from hrn.errors import HrnError
 from hrn.files import user_path
 from hrn.images.finding import is_photo_name

@@ -9,10 +9,10 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from hrn.data.inspection.likeness import connect, near_identical
-from hrn.data.inspection.survey import Survey
 from hrn.data.problems import some
 from hrn.data.readers.listing import Listing
+from hrn.data.similarity import connect, near_identical
+from hrn.data.survey import Survey
 from hrn.taxonomy import ROOT, Taxonomy, name_key, positions_by_value
 
 LEFT_OUT = ""

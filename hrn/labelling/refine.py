@@ -14,9 +14,7 @@ from hrn.config import Config
 from hrn.data.collection import Collection
 from hrn.data.read import Data, Levels, TreeSource
 from hrn.data.readers.columns import find_column, header_key
-from hrn.data.readers.listing import SPLITS
-from hrn.data.readers.paths import locate
-from hrn.data.readers.refined import ADDED_COLUMNS, CHECKED, checked_proposals
+from hrn.data.readers.listing import ADDED_COLUMNS, CHECKED, SPLITS, checked_proposals
 from hrn.data.relabel import relabel as hide_leaves
 from hrn.data.sheets.writing import write_csv
 from hrn.data.splits import scored_as_test
@@ -24,6 +22,7 @@ from hrn.encoders.backbone import pretrained_backbone
 from hrn.errors import HrnError, unknown
 from hrn.files import user_path
 from hrn.fitting.head import HeadFitter
+from hrn.images.finding import locate
 from hrn.inference.embedding import embed
 from hrn.labelling.contact_sheet import SHEET_SIZE, write_contact_sheet
 from hrn.labelling.proposals import METHODS, Proposals, propose, score_proposals

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from PIL import ImageEnhance
 
-from hrn.data.inspection.likeness import TOLERANCE, connect, near_identical
 from hrn.data.read import read_collection
+from hrn.data.similarity import TOLERANCE, connect, near_identical
 
 
 @pytest.fixture

@@ -18,12 +18,10 @@ from hrn.data.readers.columns import (
     no_such_column,
 )
 from hrn.data.readers.labels import Labels
-from hrn.data.readers.listing import SPLITS, Listing
-from hrn.data.readers.paths import locate
-from hrn.data.readers.refined import checked_proposals, report_unchecked
+from hrn.data.readers.listing import SPLITS, Listing, checked_proposals, report_unchecked
 from hrn.data.sheets.reading import read_sheet
 from hrn.errors import HrnError
-from hrn.images.finding import is_photo_name
+from hrn.images.finding import is_photo_name, locate
 from hrn.images.photo import IN_MEMORY, Photo
 from hrn.limits import enforce
 from hrn.taxonomy import SEPARATOR, Taxonomy, name_key, positions_by_value

@@ -73,10 +73,8 @@ def _pack(bits: np.ndarray) -> np.ndarray:
 
 def connect(count: int, pairs: np.ndarray) -> np.ndarray:
     """[count] for each item, the lowest item that a chain of [K, 2] `pairs` joins it to."""
-    lowest = np.arange(count)
-    while len(pairs := pairs[lowest[pairs[:, 0]] != lowest[pairs[:, 1]]]):
-        ends = lowest[pairs]
-        np.minimum.at(lowest, ends.max(axis=1), ends.min(axis=1))
-        while (lowest != (further := lowest[lowest])).any():
-            lowest = further
-    return lowest
+    from scipy.sparse import coo_array, csgraph
+
+    graph = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(count, count))
+    components = csgraph.connected_components(graph, directed=False)[1]
+    return np.unique(components, return_index=True)[1][components]

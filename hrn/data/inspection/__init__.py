@@ -1,1 +1,0 @@
-"""Looking for damaged photos, copies and slips in names before anything trains."""
