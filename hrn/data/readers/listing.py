@@ -1,30 +1,21 @@
 """What a table, a folder or a benchmark says about its photos, before anything is checked."""
 
-from dataclasses import dataclass
 from collections.abc import Sequence
-from pathlib import Pathfrom collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
-import numpy as np
-import pandas as pd
-from hrn.data.problems import Problems
-from hrn.data.readers.columns import header_key
-from hrn.errors import HrnError
-from hrn.taxonomy import name_key
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
+
 from hrn.data.problems import Problems, some
+from hrn.data.readers.columns import header_key
 from hrn.data.readers.labels import Labels
 from hrn.data.sheets.reading import TABLE_SUFFIXES
 from hrn.errors import HrnError
 from hrn.images.finding import is_photo_name, no_photos, walk
 from hrn.limits import enforce
-
-import numpy as np
-import pandas as pd
-
-from hrn.data.problems import Problems
-from hrn.data.readers.labels import Labels
-from hrn.taxonomy import ROOT, Taxonomy
+from hrn.taxonomy import ROOT, Taxonomy, name_key
 
 SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -78,9 +69,6 @@ def label_table(images: np.ndarray, labels: Labels, splits: np.ndarray | None) -
     return pd.DataFrame(columns if splits is None else {**columns, "split": splits}, dtype=object)
 
 
-
-
-
 def list_folder(folder: Path, levels: Sequence[str]) -> Listing:
     photos: list[tuple[str, ...]] = []
     others: list[tuple[str, ...]] = []
@@ -129,8 +117,6 @@ def _report_others(folder: Path, others: list[tuple[str, ...]], problems: Proble
             )
     if skipped := ["/".join(parts) for parts in others if len(parts) > 1]:
         problems.warn("not-photos", f"Left out, as their names are not photos': {some(skipped)}.")
-
-
 
 
 ADDED_COLUMNS = ("proposed", "confidence", "source")
