@@ -93,8 +93,8 @@ def sweep(
 def _print_tables(outcome: "Sweep") -> None:
     for table in outcome.tables:
         console.out(f"\n{printable(table.title)}", style="bold")
-        console.out(f"{printable(table.note)}\n")
-        header, *rows = table.rows()
+        console.out(f"{printable(table.note).replace('Bold:', 'Starred:')}\n")
+        header, *rows = table.rows(bold="*{}")
         print_table(header, rows, table.text.index.nlevels)
 
 

@@ -3,7 +3,7 @@
 import json
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -23,8 +23,8 @@ PHOTO_SETTINGS = ("dataset", "data")
 """The two ways to name photos. Their values add up, where those of other settings multiply."""
 
 _BUILT_IN = Path(__file__).parent / "experiments"
-_SETTINGS = [field.name for field in fields(Config)]
-_FLOATS = [field.name for field in fields(Config) if field.type is float]
+_SETTINGS = Config().to_dict()
+_FLOATS = [name for name, default in _SETTINGS.items() if isinstance(default, float)]
 _EXTRAS = {"title": str, "averages": bool, "best_reported": bool}
 
 
@@ -143,6 +143,11 @@ class Cell(NamedTuple):
     config: Config
     device: torch.device
 
+    @property
+    def key(self) -> tuple[Config, bool]:
+        """A plain run that stands in a table of degraded ones differs from the same run alone."""
+        return self.config, self.asked.get("degrade", False)
+
 
 def cells_of(experiment: Experiment) -> list[Cell]:
     """Seed by seed, so that a sweep that is cut short still fills its tables."""
@@ -155,7 +160,7 @@ def cells_of(experiment: Experiment) -> list[Cell]:
             except HrnError as error:
                 problems += str(error).split("\n")
             else:
-                cells.setdefault((cell.config, asked.get("degrade", False)), cell)
+                cells.setdefault(cell.key, cell)
     if problems:
         raise HrnError("\n".join(dict.fromkeys(problems)))
     return sorted(cells.values(), key=lambda cell: cell.config.seed)

@@ -1,4 +1,4 @@
-"""A sweep's files: a tidy CSV, the tables as Markdown and as LaTeX, and a plot."""
+"""A sweep's files: tidy CSVs, the tables as Markdown and as LaTeX, and a plot."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ from hrn.files import replacing, write_text
 from hrn.progress import log
 
 from .grid import Experiment
-from .tables import Result, Section, Table, row_name, sections_of, summary, tables_of, tidy
+from .tables import Result, Section, Table, sections_of, summary, tables_of, tidy
 
 _PANELS_IN_A_ROW = 2
 _LINES = ("-", "--", ":", "-.")
@@ -47,17 +47,21 @@ def write_report(folder: Path, experiment: Experiment, results: list[Result]) ->
         log.warning("No photo was held out, so there is nothing to score.")
         return
     tables = tables_of(sections, experiment)
+    pairs = (section.differences.assign(table=section.title) for section in sections)
+    write_csv(
+        (pair.rename(columns={"column": "relabel"}) for pair in pairs), f"{stem}-differences.csv"
+    )
     write_text(Path(f"{stem}.md"), as_markdown(experiment.title, tables))
     write_text(Path(f"{stem}.tex"), as_latex(tables))
     write_plot(Path(f"{stem}.png"), sections)
-    log.info(f"Saved the results as {stem}.csv, .md, .tex and .png.")
+    log.info(f"Saved the results of {len(results)} cells as {stem}.csv, .md, .tex and .png.")
 
 
 def as_markdown(title: str, tables: list[Table]) -> str:
     blocks = [f"# {_markdown(title)}"] if title else []
     for table in tables:
         text = table.text.map(_markdown).rename(index=_markdown)
-        header, *rows = table._replace(text=text.mask(table.bold.values, "**" + text + "**")).rows()
+        header, *rows = table._replace(text=text).rows(bold="**{}**")
         rule = ["---"] * text.index.nlevels + ["---:"] * text.shape[1]
         body = "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
         blocks += [f"## {_markdown(table.title)}", _markdown(table.note), body]
@@ -71,6 +75,7 @@ def as_latex(tables: list[Table]) -> str:
 def _latex_table(table: Table) -> str:
     style = table.text.rename_axis([None, None]).style.format(_latex).format_index(_latex)
     style.apply(lambda _: np.where(table.bold, "textbf:--rwrap", ""), axis=None)
+    style.set_table_styles([{"selector": "footnotesize", "props": ":"}])
     latex = style.to_latex(
         caption=_latex(f"{table.title}. {table.note}"),
         column_format="ll" + "r" * table.text.shape[1],
@@ -117,7 +122,7 @@ def _draw(axes: Axes, section: Section, methods: list[str], variants: list[str])
             own["column"],
             100 * own["mean"],
             100 * own["std"].fillna(0),
-            label=fill(printable(row_name(method, variant)), 32),
+            label=fill(printable(own["row"].iloc[0]), 32),
             color=f"C{number}",
             marker=_MARKERS[number % len(_MARKERS)],
             linestyle=_LINES[variants.index(variant) % len(_LINES)],

@@ -1,26 +1,32 @@
 """`hrn sweep`: run every cell of an experiment that is not finished yet, and report them all."""
 
+import json
 import statistics
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+import torch
 
+from hrn.config import Config
 from hrn.errors import HrnError
 from hrn.files import user_path, write_text
 from hrn.progress import log
 from hrn.runs import RUNS, Run, read_json, refuse_existing
 
+from .differences import read_outcomes
 from .grid import Cell, Experiment, cells_of, in_words, read_experiment
 from .report import write_report
 from .runner import Runner
 from .tables import Result, Table, sections_of, tables_of, tidy
 
 _MARK = ".hrn-sweep"
-"""Tells a sweep's folder, whose reports may be written again, from one with a user's files."""
+"""Tells a sweep's folder, whose reports may be written again, from one with a user's files.
+It lists, by experiment, the cells that sweeps into the folder have asked for."""
 
 
 class Failure(NamedTuple):
@@ -54,6 +60,7 @@ def sweep(
 
     `settings` are those of `hrn.train`, each a value or a list, and win over the experiment's.
     Cells that `out` already holds are not run again. A cell that fails is listed in `failures`.
+    The files in `out` also keep the cells of earlier sweeps of the same experiment.
     """
     plan = Experiment([{}]) if experiment is None else read_experiment(experiment)
     plan = plan.overridden(settings)
@@ -65,15 +72,16 @@ def sweep(
         refuse_existing(outcome.folder)
     runner = Runner(outcome.folder / "cells")
     jobs = _jobs(cells, runner, outcome)
-    write_text(outcome.folder / _MARK, "")
+    outcome.folder.mkdir(parents=True, exist_ok=True)
     with Run(outcome.folder).claimed():
+        everything = _record(cells, outcome.folder / _MARK, plan.name)
         try:
             _train_missing(jobs, runner, outcome)
         except KeyboardInterrupt as stop:
             stop.add_note("To go on, give the same command again.")
             raise
         finally:
-            _report(jobs, outcome)
+            _report(everything, cells, runner, outcome)
     return outcome
 
 
@@ -134,16 +142,60 @@ def time_left(durations: list[float], cells: int) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def _report(jobs: list[tuple[Cell, Run]], outcome: Sweep) -> None:
-    for cell, run in jobs:
+def _record(cells: list[Cell], path: Path, name: str) -> list[Cell]:
+    """Add `cells` to the experiment's list in `path`, and return the whole list."""
+    try:
+        listed = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):  # it is empty in a folder of hrn 0.2
+        listed = {}
+    earlier = []
+    for asked, config in listed.get(name, []):
+        with suppress(HrnError):  # settings of another release name no cell of this one
+            earlier.append(Cell(asked, Config.from_dict(config), torch.device("cpu")))
+    everything = list({cell.key: cell for cell in [*earlier, *cells]}.values())
+    listed[name] = [(cell.asked, cell.config.to_dict()) for cell in everything]
+    write_text(path, json.dumps(listed, default=str))
+    return everything
+
+
+def _report(everything: list[Cell], own: list[Cell], runner: Runner, outcome: Sweep) -> None:
+    """Write the files for `everything` that is finished. Only its `own` cells are the outcome's.
+
+    An earlier cell is looked up afresh, so one whose photos or method have changed is left out.
+    """
+    results: dict[tuple[str, bool], Result] = {}
+    own_keys, failed = {cell.key for cell in own}, {failure.cell for failure in outcome.failures}
+    left_out = 0
+    for cell in everything:
         try:
-            if run.metrics.exists():
-                outcome.finished.append(Result(cell, run.folder.name, read_json(run.metrics)))
+            result = _result(cell, runner)
         except HrnError as error:
-            reason = f"{error} Delete it, and the cell runs again."
-            outcome.failures.append(Failure(_describe(cell), reason))
-    if outcome.finished:
-        write_report(outcome.folder, outcome.experiment, outcome.finished)
+            result = None
+            if cell.key in own_keys and _describe(cell) not in failed:
+                reason = f"{error} Delete it, and the cell runs again."
+                outcome.failures.append(Failure(_describe(cell), reason))
+        if result is None:
+            left_out += cell.key not in own_keys
+            continue
+        # One cell may have been asked for twice, on another device or with its photos moved.
+        results[result.folder, result.settings["degrade"]] = result
+        if cell.key in own_keys:
+            outcome.finished.append(result)
+    if left_out:
+        log.warning(
+            f"The report leaves out {left_out} cells of earlier sweeps: they are unfinished, or "
+            "their photos or method have changed or gone. Give those commands again to add them."
+        )
+    if results:
+        write_report(outcome.folder, outcome.experiment, list(results.values()))
+
+
+def _result(cell: Cell, runner: Runner) -> Result | None:
+    """None for a cell that is not finished."""
+    if not (run := runner.run_of(cell)).metrics.exists():
+        return None
+    metrics, test = read_json(run.metrics), runner._read(cell.config).collection.split("test")
+    return Result(cell, run.folder.name, metrics, read_outcomes(run.predictions, test, metrics))
 
 
 def _describe(cell: Cell) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from .differences import differences
 from .grid import PHOTO_SETTINGS, Cell, Experiment, in_words
 
 AUPRC, MEAN_OA, MEAN = "AU(PRC)", "OA", "mean"
@@ -22,6 +23,11 @@ _DATA_SETS = {"cub": "CUB-200-2011", "aircraft": "FGVC-Aircraft", "cars": "Stanf
 _AVERAGES_TABLE, _BEST_REPORTED_TABLE = 7, 8
 _SOURCE = "From Chen et al. (2022)"
 _PROTOCOL = "ResNet-50 at 448 px. The authors' code keeps the epoch that is best on the test split."
+_BOLD = "Bold: higher than every other method, by a 95% paired bootstrap interval."
+_INTERVALS = (
+    "Points of OA below the highest mean, over the seeds that both have. In brackets, the 95% "
+    "paired bootstrap interval, which resamples seeds and groups of test photos."
+)
 _FLATTERED = "DINOv2's pre-training flatters it on this data set."
 
 
@@ -29,6 +35,8 @@ class Result(NamedTuple):
     cell: Cell
     folder: str
     metrics: dict[str, Any]
+    outcomes: dict[str, pd.Series]
+    """By level, which test photos it got right."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -47,6 +55,8 @@ class Section(NamedTuple):
     """The settings that all its cells share, in words."""
     values: pd.DataFrame
     """`_COLUMNS`, with a row per cell and metric, leaf level first. `column` is the ratio."""
+    differences: pd.DataFrame
+    """Between each two of its methods, with their intervals."""
 
     @property
     def title(self) -> str:
@@ -62,11 +72,11 @@ class Table(NamedTuple):
     text: pd.DataFrame
     """The entries, indexed by metric and method."""
     bold: pd.DataFrame
-    """Whether no other method has a higher mean in an entry's metric and column."""
+    """Whether an entry is significantly higher than every other of its metric and column."""
 
-    def rows(self) -> list[list[str]]:
-        """The header, then the body, which names each metric once."""
-        flat = self.text.reset_index()
+    def rows(self, bold: str) -> list[list[str]]:
+        """The header, then the body, which names each metric once. `bold` is a format string."""
+        flat = self.text.mask(self.bold.to_numpy(bool), self.text.map(bold.format)).reset_index()
         flat["metric"] = flat["metric"].mask(flat["metric"].duplicated(), "")
         return [list(flat.columns), *flat.to_numpy().tolist()]
 
@@ -95,10 +105,10 @@ def sections_of(results: list[Result]) -> list[Section]:
 
 
 def tables_of(sections: list[Section], experiment: Experiment) -> list[Table]:
-    """Ours, each followed by the published one for the same benchmark."""
+    """Ours, each followed by its differences and by the published one for the same benchmark."""
     tables = []
     for section in sections:
-        tables.append(_table(section.title, _note(section), section.values))
+        tables += _measured(section)
         tables += _published_beside(section, experiment.best_reported)
     return tables + (_averages(sections) if experiment.averages and sections else [])
 
@@ -106,64 +116,106 @@ def tables_of(sections: list[Section], experiment: Experiment) -> list[Table]:
 def summary(values: pd.DataFrame) -> pd.DataFrame:
     """The `mean`, `std` and `count` over the seeds, in the order in which things first appear."""
     seeds = values.groupby(_COLUMNS[:-1], sort=False)["value"]
-    return seeds.agg(["mean", "std", "count"]).reset_index()
+    return _with_row_names(seeds.agg(["mean", "std", "count"]).reset_index())
 
 
-def row_name(method: str, variant: str) -> str:
-    return f"{method} ({variant})" if variant else method
+def _with_row_names(values: pd.DataFrame) -> pd.DataFrame:
+    names = zip(values["method"], values["variant"], strict=True)
+    return values.assign(
+        row=[f"{name} ({variant})" if variant else name for name, variant in names]
+    )
 
 
 def _section(results: list[Result]) -> Section:
-    choices = [_choices(result) for result in results]
+    asked: dict[str, dict[str, Any]] = defaultdict(dict)
+    for result in results:  # a default that one sweep spelled out must not split a method's row
+        asked[result.cell.config.method] |= result.cell.asked
+    choices = [_choices(result.settings, asked[result.cell.config.method]) for result in results]
     shared = dict(set.intersection(*(set(chosen.items()) for chosen in choices)))
     rows = []
     for result, chosen in zip(results, choices, strict=True):
         config, metrics = result.cell.config, result.metrics
         variant = ", ".join(words for key, words in chosen.items() if key not in shared)
-        values = {f"{level['name']} OA": level["oa"] for level in metrics["levels"][::-1]}
-        for metric, value in (values | {AUPRC: metrics["auprc"]}).items():
-            rows.append((metric, config.method, variant, config.relabel, value))
+        scored = [
+            (f"{level['name']} OA", level["oa"], result.outcomes.get(level["name"]))
+            for level in metrics["levels"][::-1]
+        ]
+        rows += [
+            (metric, config.method, variant, config.relabel, value, config.seed, outcomes)
+            for metric, value, outcomes in [*scored, (AUPRC, metrics["auprc"], None)]
+        ]
     first = results[0]
     conditions = [f"{first.cell.config.backbone} at {first.cell.config.image_size} px"]
     if not any("self_training" in chosen for chosen in choices):
         conditions.append("no self-training")
     conditions += [shared[key] for key in choices[0] if key in shared and key not in _PATHS]
-    table = pd.DataFrame(rows, columns=_COLUMNS).dropna()
-    return Section(first.metrics["data"], first.settings, conditions, table)
+    table = pd.DataFrame(rows, columns=[*_COLUMNS, "seed", "outcomes"]).dropna(subset="value")
+    return Section(
+        first.metrics["data"],
+        first.settings,
+        conditions,
+        table,
+        differences(_with_row_names(table)),
+    )
 
 
-def _choices(result: Result) -> dict[str, str]:
+def _choices(settings: dict[str, Any], asked: dict[str, Any]) -> dict[str, str]:
     """What sets a cell apart, in words. Self-training is named even where it is a default."""
-    asked, settings = result.cell.asked, result.settings
     chosen = {"self_training": "self-training"} if settings["self_training"] else {}
     others = [key for key in asked if key not in _SHOWN_ELSEWHERE]
     return chosen | {key: in_words(key, settings[key]) for key in others}
 
 
-def _note(section: Section) -> str:
-    seeds = summary(section.values)["count"].max()
-    spread = f"Mean ± standard deviation of {seeds} seeds." if seeds > 1 else "One seed."
-    flattered = section.settings["dataset"] and "dinov2" in section.settings["backbone"]
-    return f"{', '.join(section.conditions)}. {spread}" + (f" {_FLATTERED}" if flattered else "")
+def _measured(section: Section) -> list[Table]:
+    """Its table of means and, if it has rivals, that of their differences from the highest."""
+    stats, place = summary(section.values), ["metric", "column"]
+    rivals = stats.groupby(place)
+    leaders = stats.loc[rivals["mean"].idxmax(), [*place, "row"]].rename(columns={"row": "versus"})
+    gaps = section.differences.merge(leaders).rename(columns={"method": "row"})
+    stats = stats.merge(leaders).merge(gaps, how="left")
+    leads, beaten = stats["row"] == stats["versus"], stats["high"].astype(float) < 0
+    rivals = stats.assign(settled=leads | beaten, beaten=beaten).groupby(place)
+    bold = leads & rivals["settled"].transform("all") & rivals["beaten"].transform("any")
 
-
-def _table(title: str, note: str, values: pd.DataFrame, decimals: int = 1) -> Table:
-    stats = summary(values)
-    stats[["mean", "std"]] = (100 * stats[["mean", "std"]]).round(decimals)
-    rivals, seeds = stats.groupby(["metric", "column"])["mean"], int(stats["count"].max())
-    stats["bold"] = (stats["mean"] == rivals.transform("max")) & (rivals.transform("size") > 1)
+    seeds = stats["count"].max()
+    notes = [f"{', '.join(section.conditions)}."]
+    notes += [f"Mean ± standard deviation of {seeds} seeds." if seeds > 1 else "One seed."]
+    notes += [_BOLD] if len(gaps) else []
+    if section.settings["dataset"] and "dinov2" in section.settings["backbone"]:
+        notes.append(_FLATTERED)
+    means = _table(section.title, " ".join(notes), stats.assign(bold=bold))
+    if not len(gaps):
+        return [means]
     stats["text"] = [
-        f"{mean:.{decimals}f}" + f"±{std:.{decimals}f}" * (n > 1) + f" (n={n})" * (n < seeds)
-        for mean, std, n in stats[["mean", "std", "count"]].itertuples(index=False)
+        "highest" if lead else "-" if pd.isna(gap) else f"{gap:+z.1f} [{low:+.1f}, {high:+.1f}]"
+        for lead, (gap, low, high) in zip(
+            leads, 100 * stats[["difference", "low", "high"]].to_numpy(float), strict=True
+        )
     ]
+    text = _pivot(stats[stats["metric"] != AUPRC], "text", "-")
+    return [means, Table(f"Differences: {section.title}", _INTERVALS, text, text.isna())]
+
+
+def _table(title: str, note: str, stats: pd.DataFrame, decimals: int = 1) -> Table:
+    """`stats` is a `summary`, which may have a column `bold`."""
+    seeds = stats["count"].max()
+
+    def entry(metric: str, mean: float, spread: float, count: int) -> str:
+        scale, digits = (1, 3) if metric == AUPRC else (100, decimals)
+        figures = (mean, spread) if count > 1 else (mean,)
+        text = "±".join(f"{scale * figure:.{digits}f}" for figure in figures)
+        return text if count == seeds else f"{text} (n={count})"
+
+    texts = list(map(entry, stats["metric"], stats["mean"], stats["std"], stats["count"]))
+    stats = stats.assign(text=texts, bold=stats.get("bold", False))
+    note += " OA is in percent."
     return Table(title, note, _pivot(stats, "text", "-"), _pivot(stats, "bold", False))
 
 
 def _pivot(stats: pd.DataFrame, name: str, missing: object) -> pd.DataFrame:
     """The column `name` with a row per metric and method, in order of appearance."""
-    stats = stats.assign(method=list(map(row_name, stats["method"], stats["variant"])))
-    rows = pd.MultiIndex.from_product([stats[key].unique() for key in ("metric", "method")])
-    wide = stats.pivot(index=["metric", "method"], columns="column", values=name)
+    rows = pd.MultiIndex.from_product([stats[key].unique() for key in ("metric", "row")])
+    wide = stats.pivot(index=["metric", "row"], columns="column", values=name)
     wide = wide.reindex(rows).dropna(how="all").fillna(missing).rename_axis(["metric", "method"])
     return wide.set_axis([key if key == MEAN else f"r={key:g}" for key in wide], axis=1)
 
@@ -182,7 +234,7 @@ def _averages(sections: list[Section]) -> list[Table]:
     rows = _published().query(f"table == {_AVERAGES_TABLE}").assign(column=MEAN)
     rows = _matching(ours, rows.replace({"metric": {"all OA": MEAN_OA}}))
     heading = f"mean over {', '.join(_DATA_SETS.values())} and degraded CUB, paper recipe"
-    return [_table(title, note, ours), *_quoted(heading, f"{_SOURCE}: {_PROTOCOL}", rows)]
+    return [_table(title, note, summary(ours)), *_quoted(heading, f"{_SOURCE}: {_PROTOCOL}", rows)]
 
 
 def _published_beside(section: Section, best_reported: bool) -> list[Table]:
@@ -204,7 +256,7 @@ def _published_beside(section: Section, best_reported: bool) -> list[Table]:
 
 def _quoted(title: str, note: str, rows: pd.DataFrame) -> list[Table]:
     values = rows[_COLUMNS].drop_duplicates()
-    return [_table(f"Published: {title}", note, values, decimals=2)] if len(values) else []
+    return [_table(f"Published: {title}", note, summary(values), decimals=2)] if len(values) else []
 
 
 def _matching(ours: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:

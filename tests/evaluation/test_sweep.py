@@ -3,6 +3,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from hrn_evaluation import runner
 from hrn_evaluation.sweep import sweep, time_left
@@ -120,6 +121,49 @@ def test_the_tidy_table_holds_each_cells_metrics(small):
     for cell, value in zip(leaves["cell"], leaves["value"], strict=True):
         metrics = json.loads(Path("sweep/cells", cell, "metrics.json").read_text())
         assert metrics["levels"][-1]["oa"] == value
+
+
+def test_a_narrower_sweep_keeps_the_wider_report(small):
+    sweep(**small, relabel=[0, 0.5], seed=[0, 1])
+    files = [Path(f"sweep/results.{kind}") for kind in ("csv", "md", "tex")]
+    before = [file.read_text() for file in files]
+    assert len(sweep(**small, relabel=0.5, seed=1).finished) == 1
+    assert [file.read_text() for file in files] == before
+    sweep(**small, relabel=0.3, test_fraction=0.2)
+    assert "r=0 | r=0.3 | r=0.5" in files[1].read_text()
+    assert files[1].read_text().count("| flat") == before[1].count("| flat")
+
+
+def test_cells_of_earlier_labels_are_not_reported_beside_new_ones(small, caplog):
+    table = Path(shutil.copytree(small["data"].parent, "photos")) / "labels.csv"
+    sweep(**small | {"data": table}, relabel=[0, 0.5])
+    table.write_bytes(table.read_bytes().replace(b",train", b",test", 1))
+    sweep(**small | {"data": table})
+    assert set(pd.read_csv("sweep/results.csv")["relabel"]) == {0}
+    assert "leaves out 1 cells" in caplog.text
+
+
+@pytest.mark.parametrize("recipe", ["frozen"])
+def test_differences_are_those_of_the_cells_accuracies(recipe, small):
+    table = sweep(**small | {"method": ["flat", "chang"], "recipe": recipe}, batch_size=32).results
+    oa = table[table["metric"] == "oa"].set_index(["method", "level"])["value"]
+    pairs = pd.read_csv("sweep/results-differences.csv")
+    pairs = pairs[pairs["method"].str.startswith("chang")].set_index("metric")["difference"]
+    wanted = (oa["chang"] - oa["flat"]).rename("{} OA".format)
+    assert pairs.to_dict() == pytest.approx(wanted.to_dict())
+
+
+def test_namesakes_in_other_branches_are_wrong_and_edited_predictions_are_not_used(small, caplog):
+    table = pd.read_csv(small["data"])
+    table["image"] = [small["data"].parent / name for name in table["image"]]
+    table["species"] = table.groupby("family")["species"].rank("dense").map("=kind {:g}".format)
+    table.to_csv("labels.csv", index=False)
+    (result,) = sweep(**small | {"data": "labels.csv"}).finished
+    assert result.outcomes["species"].mean() == result.metrics["levels"][-1]["oa"] > 0
+    predictions = Path("sweep/cells", result.folder, "predictions.csv")
+    predictions.write_bytes(predictions.read_bytes().replace(b"kind", b"sort"))
+    assert not sweep(**small | {"data": "labels.csv"}).finished[0].outcomes
+    assert "compared with no other" in caplog.text
 
 
 def test_a_damaged_cell_is_named(small):

@@ -1,5 +1,6 @@
 import statistics
 
+import numpy as np
 import pandas as pd
 import pytest
 from hrn_evaluation import tables
@@ -17,7 +18,7 @@ def results(accuracy, name="cub-50", level="species", **settings):
     made = []
     for cell in cells_of(PLAIN.overridden(settings)):
         levels = [{"name": "order", "oa": 1.0}, {"name": level, "oa": accuracy(cell.config)}]
-        made.append(Result(cell, "cell", {"data": name, "levels": levels, "auprc": 0.9}))
+        made.append(Result(cell, "cell", {"data": name, "levels": levels, "auprc": 0.9}, {}))
     return made
 
 
@@ -42,7 +43,57 @@ def test_cells_become_mean_and_spread_and_a_gap_shows():
         ["flat", f"53.3±{spread}", f"43.3±{spread}"],
         ["hrn (self-training)", "55.0±7.1 (n=2)", f"53.3±{spread}"],
     ]
-    assert list(table.bold.loc["species OA", "r=0.5"]) == [False, True]
+    assert texts(table, 2)[0] == ["flat", "0.900±0.000", "0.900±0.000"]
+    assert not table.bold.any(axis=None)
+
+
+def with_outcomes(right, group_size=1, **settings):
+    """Cells on 400 photos, of which a method gets the first `right[method]` right."""
+    photos = np.arange(400)
+    index = pd.MultiIndex.from_arrays([photos, photos // group_size], names=["image", "group"])
+    return [
+        made._replace(
+            outcomes={"species": pd.Series(photos < right[made.cell.config.method], index)}
+        )
+        for made in results(lambda c: right[c.method] / 400, method=list(right), **settings)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("right", "group_size", "bold"),
+    [
+        ({"chang": 300, "hrn": 340, "hmcn": 310}, 1, ["hrn"]),
+        ({"chang": 300, "hrn": 340, "hmcn": 337}, 1, []),
+        ({"chang": 340, "hrn": 340}, 1, []),
+        ({"chang": 300, "hrn": 340}, 20, []),
+        ({"hrn": 340}, 1, []),
+    ],
+)
+def test_bold_means_significantly_better_than_every_rival(right, group_size, bold):
+    found = tables_of(with_outcomes(right, group_size, seed=[0, 1]), PLAIN)
+    assert [method for table in found for _, method in table.text.index[table.bold["r=0"]]] == bold
+    assert as_latex(found).count(r"\textbf{85.0") == len(bold)
+    assert as_markdown("", found).count("**85.0") == len(bold)
+
+
+def test_differences_are_from_the_highest_and_the_file_has_every_pair(tmp_path):
+    found = with_outcomes({"chang": 300, "hrn": 340, "hmcn": 310})
+    write_report(tmp_path, PLAIN, found)
+    pairs = pd.read_csv(tmp_path / "results-differences.csv").set_index(["method", "versus"])
+    difference, low, high = pairs.loc[("chang", "hrn"), ["difference", "low", "high"]]
+    assert len(pairs) == 6 and pairs.loc[("hrn", "chang"), "low"] == -high
+    assert difference == pytest.approx(-0.1) and -0.14 < low < -0.12 and -0.08 < high < -0.06
+    assert texts(tables_of(found, PLAIN)[1])[:2] == [
+        ["chang", f"-10.0 [{100 * low:.1f}, {100 * high:.1f}]"],
+        ["hrn", "highest"],
+    ]
+
+
+def test_a_rival_that_was_scored_on_other_photos_leaves_nothing_bold():
+    *found, last = with_outcomes({"chang": 300, "hrn": 340, "hmcn": 200})
+    found.append(last._replace(outcomes={"species": last.outcomes["species"][::2]}))
+    means, gaps, _ = tables_of(found, PLAIN)
+    assert texts(gaps)[2] == ["hmcn", "-"] and not means.bold.any(axis=None)
 
 
 def test_settings_that_differ_name_the_rows_and_shared_ones_the_table():
@@ -79,7 +130,7 @@ def test_table_7_averages_the_tables_and_not_their_cells():
     cars = results(lambda _: 0.2, "cars", "model", dataset="cars")
     *_, ours, theirs = tables_of(cub + cars, read_experiment("table7"))
     assert texts(ours) == [["hrn", "70.0"]]
-    assert texts(theirs) == [["hrn", "89.78"]] and texts(theirs, 1) == [["hrn", "93.70"]]
+    assert texts(theirs) == [["hrn", "89.78"]] and texts(theirs, 1) == [["hrn", "0.937"]]
 
 
 def test_table_8_quotes_the_best_reported():
