@@ -6,19 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
-from http.client import HTTPException
 from pathlib import Path
 from shutil import rmtree
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
 
 from filelock import FileLock
 
+from hrn.data.network import Client, NetworkError, content_length
 from hrn.errors import HrnError
 from hrn.progress import log, task, track
 
 _MEGABYTE = 1 << 20
-_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ def fetch(remote: Remote, folder: Path) -> Path:
         with FileLock(folder / f".{remote.name}.lock"):
             if not path.exists():
                 _download(remote, path)
-    except (OSError, HTTPException) as error:
+    except (OSError, NetworkError) as error:
         raise HrnError(
             f"Could not download {remote.url}: {error}. Run the command again to go on, or put "
             f"a copy at {path}. HRN_DATA_DIR chooses another folder."
@@ -61,34 +58,33 @@ def _download(remote: Remote, path: Path) -> None:
     log.info("Downloading %s to %s", remote.url, path.parent)
     try:
         _append(remote, partial)
-    except HTTPError as error:
+    except NetworkError as error:
         # There is no range left to send if the last run stopped just before the rename.
-        if error.code != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+        if error.status != HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             raise
     if not remote.is_in(partial):
         partial.unlink()
-        raise HTTPException("what arrived has the wrong checksum")
+        raise NetworkError("what arrived has the wrong checksum")
     partial.replace(path)
 
 
 def _append(remote: Remote, partial: Path) -> None:
     """Add to `partial` what it still lacks."""
     start = partial.stat().st_size if partial.exists() else 0
-    headers = {"User-Agent": "hrn"} | ({"Range": f"bytes={start}-"} if start else {})
-    with urlopen(Request(remote.url, headers=headers), timeout=_TIMEOUT_SECONDS) as response:
-        if response.headers.get_content_type() == "text/html":
-            raise HTTPException("the server sent a web page in place of the file")
-        resumed = response.status == HTTPStatus.PARTIAL_CONTENT
-        megabytes = response.length and -(-response.length // _MEGABYTE)
+    headers = {"Range": f"bytes={start}-"} if start else {}
+    with Client(allow_private=True) as client, client.open(remote.url, headers) as response:
+        if response.headers.get("Content-Type", "").startswith("text/html"):
+            raise NetworkError("the server sent a web page in place of the file")
+        resumed = response.status_code == HTTPStatus.PARTIAL_CONTENT
+        length = content_length(response)
         with (
             partial.open("ab" if resumed else "wb") as file,
-            task(f"{remote.name} (MB)", megabytes) as advance,
+            task(f"{remote.name} (MB)", length and length // _MEGABYTE) as advance,
         ):
-            while chunk := response.read(_MEGABYTE):
+            for chunk in response.iter_raw():
+                before = file.tell() // _MEGABYTE
                 file.write(chunk)
-                advance(1)
-        if response.length:
-            raise HTTPException("the connection broke off")
+                advance(file.tell() // _MEGABYTE - before)
 
 
 @contextmanager

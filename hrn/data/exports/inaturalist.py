@@ -1,0 +1,37 @@
+"""iNaturalist's CSV export: a row per observation, with the address of its first photo."""
+
+import pandas as pd
+
+from hrn.data.exports.export import RANKS, Export, Sheet, assemble
+
+_BINOMIAL = r"^([A-Z][a-z]+ [a-z][a-z-]+)( [a-z][a-z.-]+)*$"
+
+
+def adapt(sheet: Sheet) -> Export | None:
+    """Labels are the principal ranks. Others, such as tribe, are blank in most lineages."""
+    ranks = [rank for rank in RANKS if sheet.has(f"taxon_{rank}_name")]
+    named = sheet.has("scientific_name", "taxon_id") or sheet.has(
+        "scientific_name", "quality_grade"
+    )
+    if not (sheet.has("image_url") and (named or ranks)) and not (named and ranks):
+        return None
+    name = sheet["scientific_name"]
+    species = name.str.replace(_BINOMIAL, r"\1", regex=True)
+    if ranks:
+        labels = pd.DataFrame({rank: sheet[f"taxon_{rank}_name"] for rank in RANKS})
+        # The user ticks each rank's column, but the name itself gives the last two.
+        binomial = species.where(name.str.match(_BINOMIAL), "")
+        if "species" not in ranks:
+            labels["species"] = binomial
+        if "genus" not in ranks and "species" not in ranks:
+            genus = binomial.str.replace(" .*", "", regex=True)
+            labels["genus"] = genus.mask(name.isin(genus.unique()), name)
+    else:
+        labels = species.to_frame("label")
+    samples = labels.assign(
+        image=sheet.photos("image_url"),
+        observation=sheet["id"],
+        license=sheet["license"],
+        author=sheet.first("user_name", "user_login"),
+    )
+    return assemble("an iNaturalist export", sheet, samples, list(labels))
