@@ -1,32 +1,32 @@
 """95% confidence intervals for accuracies, with groups of photos as the independent trials."""
 
 import numpy as np
+import pandas as pd
 
 _Z = 1.959964
 _RESAMPLES = 4000
 
 
-def wilson_interval(share: np.ndarray, trials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Wilson's bounds for a `share` of successes. `trials` may be an effective, fractional number.
+def rates(
+    classes: np.ndarray, right: np.ndarray, groups: np.ndarray, class_count: int
+) -> pd.DataFrame:
+    """A row per class: its number of `groups`, the `share` of its photos that are right, and
+    Wilson's bounds `low` and `high`, which are NaN for a class without photos.
 
-    Both are NaN where there is no trial.
-    """
-    with np.errstate(divide="ignore", invalid="ignore"):
-        prior = _Z**2 / np.asarray(trials, dtype=float)
-        margin = np.sqrt(prior * share * (1 - share) + prior**2 / 4)
-        low, high = ((share + prior / 2 + side * margin) / (1 + prior) for side in (-1, 1))
-    return low.clip(0, 1), high.clip(0, 1)
-
-
-def effective_trials(classes: np.ndarray, groups: np.ndarray, class_count: int) -> np.ndarray:
-    """[class_count] how many independent photos each class's photos are worth.
-
-    This is Kish's effective sample size if a group's photos are right or wrong together: the
-    number of groups where they are of one size, and less where a few large ones dominate.
+    The arrays have an entry per photo. The number of trials is Kish's effective sample size if a
+    group's photos are right or wrong together: the number of groups where those are of one size,
+    and less where a few large ones dominate.
     """
     pairs, sizes = np.unique(np.stack([classes, groups]), axis=1, return_counts=True)
-    photos, squares = (np.bincount(pairs[0], w, class_count) for w in (sizes, sizes**2))
-    return photos**2 / np.maximum(squares, 1)
+    distinct, photos, squares = (
+        np.bincount(pairs[0], w, class_count) for w in (None, sizes, sizes**2)
+    )
+    with np.errstate(invalid="ignore"):
+        share = np.bincount(classes, right, class_count) / photos
+        prior = _Z**2 * squares / photos**2
+    margin = np.sqrt(prior * share * (1 - share) + prior**2 / 4)
+    low, high = (((share + prior / 2 + side * margin) / (1 + prior)).clip(0, 1) for side in (-1, 1))
+    return pd.DataFrame({"groups": distinct, "share": share, "low": low, "high": high})
 
 
 def paired_bootstrap(gains: np.ndarray, photos: np.ndarray) -> tuple[float, float, float]:

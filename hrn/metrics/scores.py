@@ -1,10 +1,12 @@
-"""The figures of `metrics.json`. They see only the tree, the truth and scores over the nodes."""
+"""The figures of a run. They see only the tree, the truth, and scores or answers."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from hrn.metrics.intervals import rates
 from hrn.metrics.paths import Paths
 from hrn.taxonomy import ROOT, Taxonomy
 
@@ -66,15 +68,42 @@ def calibration_error(confidence: np.ndarray, correct: np.ndarray) -> float | No
 
 def answer_metrics(tree: Taxonomy, truth: np.ndarray, answers: np.ndarray) -> dict[str, Any]:
     """How often `answers` [P] are right where the truth can tell, and how deep they go."""
-    given = answers != ROOT
-    right = tree.contains(answers, truth)
-    unverifiable = tree.contains(truth, answers) & ~right
+    judged, right = judge_answers(tree, truth, answers)
     return {
-        "right": _mean(right[given & ~unverifiable]),
+        "right": _mean(right[judged]),
         "leaf_share": _mean(tree.at_leaf(answers)),
-        "no_answer": _mean(~given),
+        "no_answer": _mean(answers == ROOT),
         "mean_depth": _mean(tree.depth(answers)),
     }
+
+
+def judge_answers(
+    tree: Taxonomy, truth: np.ndarray, answers: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Masks of the answers that the truth can judge, and of the right ones. The arrays broadcast.
+
+    `ROOT` is no answer, and one that lies below a coarse truth cannot be judged.
+    """
+    right = tree.contains(answers, truth)
+    return (answers != ROOT) & (right | ~tree.contains(truth, answers)), right
+
+
+def node_precision(
+    tree: Taxonomy, truth: np.ndarray, answers: np.ndarray, groups: np.ndarray
+) -> pd.DataFrame:
+    """Each node's `rates`: how often a photo that is answered at or under it truly lies there."""
+    claimed = tree.ancestors[answers]
+    judged, right = judge_answers(tree, truth[:, None], claimed)
+    return rates(claimed[judged], right[judged], groups[judged.nonzero()[0]], len(tree))
+
+
+def node_recall(
+    tree: Taxonomy, truth: np.ndarray, answers: np.ndarray, groups: np.ndarray
+) -> pd.DataFrame:
+    """Each node's `rates`: how often a photo that lies at or under it is answered there."""
+    true = tree.ancestors[truth]
+    found, reached = true == tree.ancestors[answers], true != ROOT
+    return rates(true[reached], found[reached], groups[reached.nonzero()[0]], len(tree))
 
 
 def _mean(values: np.ndarray) -> float | None:

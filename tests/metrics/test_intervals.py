@@ -2,19 +2,23 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hrn.metrics.intervals import effective_trials, paired_bootstrap, wilson_interval
+from hrn.metrics.intervals import paired_bootstrap, rates
 
 
 @pytest.mark.parametrize(("right", "trials"), [(0, 1), (3, 3), (7, 20), (950, 1000)])
 def test_wilsons_interval_matches_scipy(right, trials):
     wanted = stats.binomtest(right, trials).proportion_ci(method="wilson")
-    assert wilson_interval(right / trials, trials) == pytest.approx(tuple(wanted), abs=1e-6)
+    groups = np.arange(trials).repeat(3)
+    found = rates(np.zeros_like(groups), groups < right, groups, 1).iloc[0]
+    assert tuple(found) == pytest.approx((trials, right / trials, *wanted), abs=1e-6)
 
 
 def test_a_group_is_one_trial_and_a_large_one_counts_against_the_rest():
     classes = np.repeat([0, 1, 3], [6, 3, 10])
     groups = np.array([0, 0, 0, 1, 1, 1, 0, 1, 2, *[5] * 9, 6])
-    assert effective_trials(classes, groups, 4) == pytest.approx([2, 3, 0, 100 / 82])
+    found, trials = rates(classes, classes >= 0, groups, 4), np.array([2, 3, np.nan, 100 / 82])
+    assert list(found["groups"]) == [2, 3, 0, 2]
+    assert list(found["low"]) == pytest.approx(trials / (trials + 1.96**2), abs=1e-4, nan_ok=True)
 
 
 def test_the_paired_interval_matches_scipys_bootstrap_of_groups():

@@ -4,7 +4,13 @@ from sklearn import metrics as sk
 from sklearn.calibration import calibration_curve
 
 from hrn.metrics.paths import best_paths, best_per_level
-from hrn.metrics.scores import answer_metrics, calibration_error, compute_metrics
+from hrn.metrics.scores import (
+    answer_metrics,
+    calibration_error,
+    compute_metrics,
+    node_precision,
+    node_recall,
+)
 from hrn.taxonomy import ROOT, Taxonomy
 
 TREE = Taxonomy("ofs", [(o, f, s) for o in "ab" for f in "cd" for s in "efg"])
@@ -92,3 +98,26 @@ def test_answers_are_judged_only_where_the_truth_can_tell():
         "no_answer": 1 / 6,
         "mean_depth": 13 / 6,
     }
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_nodes_precision_and_recall_match_a_count_by_hand(seed, random_tree):
+    tree, rng = random_tree(seed), np.random.default_rng(seed)
+    truth, answers = rng.integers(ROOT, len(tree), (2, 200))
+    paths = [
+        [(*tree.paths, ())[node] for node in pair] for pair in zip(truth, answers, strict=True)
+    ]
+    precision, recall = (
+        rate(tree, truth, answers, np.arange(200))["share"]
+        for rate in (node_precision, node_recall)
+    )
+    for node, own in enumerate(tree.paths):
+        depth = len(own)
+        found = [answer[:depth] == own for true, answer in paths if true[:depth] == own]
+        right = [
+            true[:depth] == own
+            for true, answer in paths
+            if answer[:depth] == own and not (len(true) < depth and own[: len(true)] == true)
+        ]
+        wanted = [np.mean(hits) if hits else np.nan for hits in (right, found)]
+        assert [precision[node], recall[node]] == pytest.approx(wanted, nan_ok=True)
