@@ -14,10 +14,9 @@ from hrn.data.exports.export import CREDITS, Export, Sheet, is_web_address
 from hrn.data.exports.results import require_replaceable, write_table
 from hrn.data.network import Client, NetworkError
 from hrn.data.readers.columns import header_key
-from hrn.data.readers.paths import locate
 from hrn.errors import HrnError, printable
 from hrn.files import replacing, user_path
-from hrn.images.finding import SUFFIXES
+from hrn.images.finding import SUFFIXES, locate
 from hrn.progress import log, track
 
 FAILED = "failed.csv"

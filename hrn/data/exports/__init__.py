@@ -25,7 +25,9 @@ from hrn.progress import log
 FETCHED, SOURCE_URL = "labels.csv", "source_url"
 """The table that `fetch` writes, and its column of addresses."""
 
-_LEVEL = re.compile("|".join([*RANKS, "type", "(super)?category", "label", r"level\d+"]))
+_LEVEL = re.compile(
+    "|".join([*RANKS, "type", "(super)?category", "label|scientific_name", r"level\d+"])
+)
 _IN_FOLDERS = {
     FETCHED: SOURCE_URL,
     camtrap_dp.DESCRIPTOR: "{",

@@ -10,8 +10,8 @@ from pydantic import with_config
 
 from hrn.data.exports.containers import LENIENT, entries, plain_fields
 from hrn.data.exports.export import BOX, RANKS, Export, Sheet, assemble, binomials, box_cells
-from hrn.data.readers.paths import locate
 from hrn.errors import HrnError
+from hrn.images.finding import locate
 
 type _Box = tuple[float, float, float, float] | tuple[()] | None
 

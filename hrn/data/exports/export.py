@@ -12,9 +12,8 @@ import pandas as pd
 
 from hrn.data.problems import some
 from hrn.data.readers.columns import header_key
-from hrn.data.readers.paths import locate
 from hrn.errors import HrnError, unknown
-from hrn.images.finding import is_photo_name
+from hrn.images.finding import is_photo_name, locate
 
 RANKS = ["kingdom", "phylum", "class", "order", "family", "genus", "species"]
 BOX = ["box_x", "box_y", "box_width", "box_height"]

@@ -27,7 +27,7 @@ def adapt(sheet: Sheet) -> Export | None:
             genus = binomial.str.replace(" .*", "", regex=True)
             labels["genus"] = genus.mask(name.isin(genus.unique()), name)
     else:
-        labels = species.to_frame("label")
+        labels = species.to_frame("scientific_name")
     samples = labels.assign(
         image=sheet.photos("image_url"),
         observation=sheet["id"],
