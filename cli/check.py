@@ -4,7 +4,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit
+from typer import Argument, Exit, Option
 
 from hrn.errors import HrnError, printable
 
@@ -20,11 +20,19 @@ _MOST_NODES_SHOWN = 500
 
 def check(
     path: Annotated[
-        Path | None, Argument(help="A label table or a folder of photos.", metavar="PATH")
+        Path | None,
+        Argument(help="A label table, an export or a folder of photos.", metavar="PATH"),
     ] = None,
     data: options.Data = None,
     taxonomy: options.Taxonomy = None,
     levels: options.Levels = None,
+    boxes: Annotated[Path | None, Option(help="MegaDetector's boxes.", metavar="FILE.json")] = None,
+    skip_unreadable: Annotated[
+        bool, Option("--skip-unreadable", help="Leave out the photos that cannot be read.")
+    ] = False,
+    keep_names: Annotated[
+        str | None, Option(help="Real classes that look like placeholders.", metavar="A,B")
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """Read your photos and labels without training, and list every problem.
@@ -37,7 +45,14 @@ def check(
 
     if (source := path or data) is None or (path and data):
         raise HrnError("Give one label table or folder, as in: hrn check labels.csv")
-    findings = checks.check(source, taxonomy, levels)
+    findings = checks.check(
+        source,
+        taxonomy,
+        levels,
+        boxes=boxes,
+        skip_unreadable=skip_unreadable,
+        keep_names=keep_names,
+    )
     if json:
         print_json(findings.to_dict())
     else:
@@ -70,11 +85,13 @@ def _print_photos(findings: "Findings") -> None:
 
 
 def _print_problems(findings: "Findings") -> None:
-    from hrn.data.problems import MOST_SHOWN, summarise
+    from hrn.data.problems import MOST_SHOWN, SKIP_HINT, summarise
 
     for line in summarise(findings.warnings, MOST_SHOWN):
         out.out(f"Warning: {line}", style="yellow")
     for line in summarise(findings.errors, MOST_SHOWN):
         out.out(f"Error: {line}", style="red")
+    if any(error.kind == "unreadable-photo" for error in findings.errors):
+        out.out(SKIP_HINT)
     verdict = "Fix the errors before training." if findings.errors else "Ready to train."
     out.out(f"Errors: {len(findings.errors):,}. Warnings: {len(findings.warnings):,}. {verdict}")

@@ -6,6 +6,9 @@ LIMITS = {
     "rows": 5_000_000,
     "nodes": 200_000,
     "levels": 32,
+    "columns": 16_384,
+    "characters in a cell": 16_000_000,
+    "bytes when unpacked": 1_000_000_000,
     "pixels": 300_000_000,
 }
 

@@ -25,6 +25,15 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_/\-]+", " ", plain).strip()
 
 
+def stand_in(above: str, level: str) -> str:
+    """The name of the node that fills a rank which a lineage skips: `Testudines (no order)`."""
+    return f"{above} (no {level})".strip()
+
+
+def is_stand_in(name: str) -> bool:
+    return name.endswith(")") and bool(re.search(r"(^| )\(no \S+\)$", name))
+
+
 def _path_key(path: Sequence[str]) -> NodePath:
     return tuple(map(name_key, path))
 
@@ -138,10 +147,14 @@ class Taxonomy:
         return self._nodes.get(_path_key(path)) if path else ROOT
 
     def matches(self, tail: Sequence[str]) -> list[int]:
-        """The nodes whose path ends in `tail`."""
+        """The nodes whose path ends in `tail`, which may leave out the stand-ins."""
         key = _path_key(tail)
-        named = self._by_name.get(key[-1], [])
-        return [node for node in named if _path_key(self.paths[node][-len(key) :]) == key]
+
+        def fits(path: NodePath) -> bool:
+            named = [name for name in path[:-1] if not is_stand_in(name)] + [path[-1]]
+            return key in (_path_key(path[-len(key) :]), _path_key(named[-len(key) :]))
+
+        return [node for node in self._by_name.get(key[-1], []) if fits(self.paths[node])]
 
     def find(self, text: str) -> int:
         """The one node that a name, a path or the end of a path stands for."""

@@ -8,9 +8,10 @@ import numpy as np
 
 from hrn.data.collection import Collection
 from hrn.data.problems import Problem
-from hrn.data.read import Data, Levels, TreeSource, inspect
+from hrn.data.read import Data, Levels, Names, TreeSource, inspect
 from hrn.data.tree_checks import photos_under
 from hrn.errors import HrnError
+from hrn.taxonomy import is_stand_in
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,13 @@ class Findings:
 
     @property
     def levels(self) -> list[dict[str, Any]]:
-        """Each level's `name`, its number of `nodes`, and the `photos` whose label reaches it."""
+        """Each level's `name`, its named `nodes`, and the `photos` whose label reaches it."""
         if self.collection is None:
             return []
         tree, counts = self.collection.tree, self.counts
+        named = [not is_stand_in(path[-1]) for path in tree.paths]
         return [
-            {"name": name, "nodes": len(counts[nodes]), "photos": int(counts[nodes].sum())}
+            {"name": name, "nodes": sum(named[nodes]), "photos": int(counts[nodes].sum())}
             for name, nodes in zip(tree.levels, tree.slices, strict=True)
         ]
 
@@ -48,10 +50,25 @@ class Findings:
         }
 
 
-def check(data: Data, taxonomy: TreeSource | None = None, levels: Levels | None = None) -> Findings:
-    """Read a label table, a folder or a DataFrame, and return every problem in it."""
+def check(
+    data: Data,
+    taxonomy: TreeSource | None = None,
+    levels: Levels | None = None,
+    *,
+    boxes: str | Path | None = None,
+    skip_unreadable: bool = False,
+    keep_names: Names | None = None,
+) -> Findings:
+    """Read a label table, an export, a folder or a DataFrame, and return every problem in it."""
     try:
-        collection, problems = inspect(data, taxonomy, levels)
+        collection, problems = inspect(
+            data,
+            taxonomy,
+            levels,
+            boxes=boxes,
+            skip_unreadable=skip_unreadable,
+            keep_names=keep_names,
+        )
     except (HrnError, OSError) as error:
         file = str(data) if isinstance(data, str | Path) else ""
         return Findings([Problem("unreadable-input", str(error), file)])

@@ -12,14 +12,15 @@ from hrn.progress import log
 MOST_SHOWN = 200
 """How many problems of one kind a person is shown. JSON holds them all."""
 
+SKIP_HINT = "--skip-unreadable leaves out the photos that cannot be read."
+
 _MOST_LOGGED = 3
-_MOST_NAMED = 5
 
 
-def some(items: Sequence[object]) -> str:
+def some(items: Sequence[object], most: int = 5) -> str:
     """The first few of `items`, and a count of the others."""
-    text = ", ".join(map(str, items[:_MOST_NAMED]))
-    return f"{text} and {len(items) - _MOST_NAMED:,} more" if len(items) > _MOST_NAMED else text
+    text = ", ".join(map(str, items[:most]))
+    return f"{text} and {len(items) - most:,} more" if len(items) > most else text
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,11 +64,14 @@ class Problems:
         """Log a summary of the warnings, and raise all the errors as one."""
         for line in summarise(self.warnings, _MOST_LOGGED):
             log.warning("%s", line)
+        unreadable = any(problem.kind == "unreadable-photo" for problem in self.errors)
         if len(self.errors) == 1:
-            raise HrnError(str(self.errors[0]))
+            raise HrnError(str(self.errors[0]) + f" {SKIP_HINT}" * unreadable)
         if self.errors:
-            lines = [f"{len(self.errors):,} problems must be fixed first."]
-            raise HrnError("\n  ".join([*lines, *summarise(self.errors, MOST_SHOWN)]))
+            head = (
+                f"{len(self.errors):,} problems must be fixed first." + f" {SKIP_HINT}" * unreadable
+            )
+            raise HrnError("\n  ".join([head, *summarise(self.errors, MOST_SHOWN)]))
 
 
 def summarise(problems: Iterable[Problem], most: int) -> Iterator[str]:

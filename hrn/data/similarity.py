@@ -1,12 +1,20 @@
-"""Finding the photos that are nearly the same picture, in time proportional to their number."""
+"""Finding photos that are copies or frames of one burst, in near-linear time."""
 
 from math import prod
 
 import numpy as np
+import pandas as pd
 
 TOLERANCE = 0.3
 """How far two thumbnails may differ, as a share of the contrast in the flatter one."""
 
+COPY_TOLERANCE = 0.15
+"""The same, for a photo that was only resized or compressed again."""
+
+BURST_SECONDS = 10
+"""The longest pause between two frames of a burst."""
+
+_LONGEST_BURST = 100
 _BITS = 64
 _ORDERS = 16
 _WINDOW = 4
@@ -37,6 +45,18 @@ def near_identical(thumbnails: np.ndarray) -> np.ndarray:
     contrast = np.concatenate([_contrast(batch) for batch in _batches(thumbnails)])
     distance = np.concatenate([_distance(*thumbnails[batch.T]) for batch in _batches(pairs)])
     return pairs[distance < TOLERANCE**2 * contrast[pairs].min(axis=1)]
+
+
+def nearest_copies(thumbnails: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """[P] which of the `known` grey thumbnails each was saved anew from, or -1. Both are flat."""
+    from sklearn.metrics import pairwise_distances_argmin_min
+
+    if not len(known):
+        return np.full(len(thumbnails), -1)
+    ours, theirs = thumbnails.astype(np.float32), known.astype(np.float32)
+    nearest, distance = pairwise_distances_argmin_min(ours, theirs)
+    error = distance / np.sqrt(ours.shape[1])
+    return np.where(error <= COPY_TOLERANCE * ours.std(axis=1), nearest, -1)
 
 
 def _contrast(thumbnails: np.ndarray) -> np.ndarray:
@@ -77,4 +97,26 @@ def connect(count: int, pairs: np.ndarray) -> np.ndarray:
 
     graph = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(count, count))
     components = csgraph.connected_components(graph, directed=False)[1]
-    return np.unique(components, return_index=True)[1][components]
+    return first_equal(components)
+
+
+def first_equal(values: np.ndarray | pd.Series) -> np.ndarray:
+    """[P] the position at which each value first comes."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def bursts(cameras: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """[P] for each photo, the first of those that its camera took without a pause.
+
+    `times` are seconds, or NaN. A very long run is a time lapse or a session at a microscope, and
+    is cut into minutes. If even a minute holds too many, the clock stood still and says nothing.
+    """
+    order = np.lexsort((times, cameras))
+    cameras, times = cameras[order], times[order]
+    starts = np.ones(len(order), bool)
+    starts[1:] = (cameras[1:] != cameras[:-1]) | ~(np.diff(times) <= BURST_SECONDS)
+    for cuts in (np.diff(times // 60, prepend=np.nan) != 0, True):
+        runs = np.cumsum(starts)
+        starts |= (np.bincount(runs)[runs] > _LONGEST_BURST) & cuts
+    return first_equal(np.cumsum(starts)[np.argsort(order)])

@@ -1,9 +1,7 @@
 """Keeping what is scored apart from what is trained on."""
 
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from operator import itemgetter
 from typing import Self
 
 import numpy as np
@@ -11,8 +9,9 @@ import pandas as pd
 
 from hrn.data.problems import some
 from hrn.data.readers.listing import Listing
-from hrn.data.similarity import connect, near_identical
+from hrn.data.similarity import bursts, connect, first_equal, near_identical
 from hrn.data.survey import Survey
+from hrn.data.tree_checks import photos_under
 from hrn.taxonomy import ROOT, Taxonomy, name_key, positions_by_value
 
 LEFT_OUT = ""
@@ -21,51 +20,68 @@ LEFT_OUT = ""
 
 @dataclass(frozen=True, eq=False)
 class Ties:
-    """What binds photos together. In each [P] array, a photo has its set's first position."""
+    """What binds samples together. In each [P] array, a sample has its set's first position."""
 
     copy: np.ndarray
-    """The same content."""
-    burst: np.ndarray
-    """The same content, or nearly the same picture."""
+    """The same content and box."""
+    similar: np.ndarray
+    """The same frame, nearly the same picture, or one burst by the camera's clock."""
     named: np.ndarray
-    """The same name in the group column."""
+    """The same name in a column of groups or observations."""
+    observation: np.ndarray
+    """The same subject at the same time."""
     group: np.ndarray
     """Any of these."""
-    digest: np.ndarray
-    """[P] uint64, which depends on a photo's content and not on its place."""
+    key: np.ndarray
+    """[P] uint64, a hash of the sample's group's name or else of its photo; see `draw`."""
 
     @classmethod
-    def find(cls, photos: Survey, groups: np.ndarray | None) -> Self:
+    def find(cls, listing: Listing, photos: Survey) -> Self:
         own = np.arange(len(photos.sound))
         sound = own[photos.sound]
-        copy, named, digest = own.copy(), own.copy(), np.zeros(len(own), np.uint64)
-        digest[sound] = photos.digests[:, 0]
-        copy[sound] = sound[_first_equal(digest[sound])]
-        if groups is not None:
-            codes, names = pd.factorize(groups)
-            keys = np.array([name_key(name) for name in names], dtype=object)
-            first = _first_equal(pd.factorize(keys)[0][codes])
-            named = np.where((keys == "")[codes], own, first)
-        alike = sound[near_identical(photos.thumbnails)]
-        burst = connect(len(own), np.concatenate([np.c_[own, copy], alike]))
-        group = connect(len(own), np.concatenate([np.c_[own, burst], np.c_[own, named]]))
-        return cls(copy, burst, named, group, digest)
+        key, frame, burst = np.zeros(len(own), np.uint64), own.copy(), own.copy()
+        key[sound] = photos.digests
+        frame[sound] = sound[first_equal(photos.digests)]
+        copy = first_equal(
+            pd.util.hash_pandas_object(pd.DataFrame(np.c_[frame, listing.boxes]), False)
+        )
+        subject, *others = (_hash_names(names) for names in (listing.observations, *listing.groups))
+        # Where the user says what an observation is, the clock does not.
+        timed = subject[sound] == 0
+        burst[sound[timed]] = sound[timed][bursts(photos.cameras[timed], photos.times[timed])]
+        sets = [np.where(names == 0, own, first_equal(names)) for names in (subject, *others)]
+        similar = join([frame, burst], sound[near_identical(photos.thumbnails)])
+        named = join(sets)
+        # A group's lowest key stands for it, so a name's is made lower than any photo's.
+        key |= np.uint64(1 << 63)
+        for names in (subject, *others):
+            key = np.where(names == 0, key, names >> np.uint64(1))
+        return cls(copy, similar, named, join([copy, burst, sets[0]]), join([similar, named]), key)
 
 
-def _first_equal(values: np.ndarray) -> np.ndarray:
-    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
-    return first[inverse]
+def _hash_names(names: np.ndarray) -> np.ndarray:
+    """[P] uint64, equal for one name however it is spelled, and 0 for a blank."""
+    codes, distinct = pd.factorize(names)
+    keys = np.array(list(map(name_key, distinct)), dtype=object)
+    return np.where(keys == "", np.uint64(0), pd.util.hash_array(keys, categorize=False))[codes]
 
 
-def _varies(values: np.ndarray, sets: np.ndarray) -> np.ndarray:
-    """[P] which photos are in a set that has more than one of `values`."""
+def join(partitions: Sequence[np.ndarray], pairs: np.ndarray | None = None) -> np.ndarray:
+    """[P] the sets that result from joining those of all `partitions`, and the [K, 2] `pairs`."""
+    own = np.arange(len(partitions[0]))
+    links = [np.c_[own, first_equal(sets)] for sets in partitions]
+    return connect(len(own), np.concatenate(links if pairs is None else [*links, pairs]))
+
+
+def varies(values: np.ndarray, sets: np.ndarray) -> np.ndarray:
+    """[P] which samples are in a set that has more than one of `values`."""
     return np.isin(sets, sets[values != values[sets]])
 
 
 def find_conflicts(listing: Listing, tree: Taxonomy, nodes: np.ndarray, ties: Ties) -> np.ndarray:
     """[P] which photos have copies whose labels cannot all be true. Reports all copies."""
     conflicted = np.zeros(len(nodes), bool)
-    copied = _varies(np.arange(len(nodes)), ties.copy)
+    copied = varies(np.arange(len(nodes)), ties.copy)
     for rows in positions_by_value(ties.copy, copied).values():
         labels, images = np.unique(nodes[rows]), some(listing.images[rows].tolist())
         # The highest index is the deepest node, which every other label must contain.
@@ -88,21 +104,21 @@ def scored_as_test(splits: np.ndarray) -> np.ndarray:
 
 def seal(listing: Listing, splits: np.ndarray, ties: Ties, conflicted: np.ndarray) -> np.ndarray:
     """The user's own split, less the test photos that have a copy elsewhere or a conflict."""
-    leaked = _varies(splits, ties.copy)
-    similar = _varies(splits, ties.burst) & _varies(ties.copy, ties.burst)
+    leaked = varies(splits, ties.copy)
+    similar = varies(splits, ties.similar) & varies(ties.copy, ties.similar)
     for kind, sets, among, fault in [
         ("leak", ties.copy, leaked, "One photo is in {}: {}. A test copy is not scored."),
         (
             "near-leak",
-            ties.burst,
+            ties.similar,
             similar,
-            "Near-identical photos are in {}: {}. Keep them in one.",
+            "Near-identical photos, or frames of one burst, are in {}: {}. Keep them in one.",
         ),
         (
             "group-leak",
             ties.named,
-            _varies(splits, ties.named),
-            "One group is in {}: {}. Keep it in one.",
+            varies(splits, ties.named),
+            "One group or observation is in {}: {}. Keep it in one.",
         ),
     ]:
         for rows in positions_by_value(sets, among).values():
@@ -112,32 +128,33 @@ def seal(listing: Listing, splits: np.ndarray, ties: Ties, conflicted: np.ndarra
     return np.where((leaked | conflicted) & (splits == "test"), LEFT_OUT, splits)
 
 
-def draw(
-    nodes: np.ndarray, ties: Ties, conflicted: np.ndarray, fraction: float, seed: int
-) -> np.ndarray:
-    """[P] a split that holds out about `fraction` of each node's photos, in whole groups.
+def draw(tree: Taxonomy, table: pd.DataFrame, fraction: float, seed: int) -> np.ndarray:
+    """[P] a split of a `Collection.table` that holds out about `fraction` of it, in whole groups.
 
-    Groups come up in a seeded order. One is held out if that brings its nodes nearer to their
-    shares and leaves each a photo to train on. The order follows from the photos' content, so
-    sorting the table or moving the files does not change the split.
+    A group's side follows from its own key and the seed, and not from labels, order or other
+    groups. So it stays there as labels and photos are added, and scores remain comparable. Only
+    the exceptions look further: chance may not hold out under half or over twice the share, nor
+    all photos of a label, nor a photo whose copies conflict.
     """
-    lots = np.full(len(nodes), np.iinfo(np.uint64).max, np.uint64)
-    np.minimum.at(lots, ties.group, ties.digest)
-    lots = pd.util.hash_array(lots ^ np.random.SeedSequence(seed).generate_state(1, np.uint64))
-    order = np.lexsort((ties.group, lots[ties.group]))
-    order = order[(nodes != ROOT)[order] & ~np.isin(ties.group, ties.group[conflicted])[order]]
+    nodes, groups = table["node"].to_numpy(), pd.factorize(table["group"])[0]
+    keys = np.full(groups.max() + 1, np.iinfo(np.uint64).max, np.uint64)
+    np.minimum.at(keys, groups, table["key"].to_numpy())
+    salt = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    lots = pd.util.hash_array(keys ^ salt) / 2**64
 
-    left = np.bincount(nodes[nodes != ROOT]).tolist()
-    wanted = [fraction * count for count in left]
-    held = []
-    for group, rows in groupby(
-        zip(ties.group[order].tolist(), nodes[order].tolist(), strict=True), itemgetter(0)
-    ):
-        counts = Counter(map(itemgetter(1), rows)).items()
-        gain = sum(abs(wanted[node]) - abs(wanted[node] - count) for node, count in counts)
-        if gain >= 0 and all(count < left[node] for node, count in counts):
-            held.append(group)
-            for node, count in counts:
-                wanted[node] -= count
-                left[node] -= count
-    return np.where(np.isin(ties.group, held), "test", "train").astype(object)
+    sizes, most = np.bincount(groups), min(2 * fraction, (1 + fraction) / 2) * len(nodes)
+    eligible = sizes <= max(most, 1)
+    eligible[groups[table["conflict"].to_numpy()]] = False
+    order = np.flatnonzero(eligible)[np.argsort(lots[eligible])]
+    totals = np.cumsum(sizes[order])
+    count = max((lots[order] < fraction).sum(), (totals < fraction * len(nodes) / 2).sum() + 1)
+    held = np.zeros(len(keys), bool)
+    held[order[: min(count, (totals <= most).sum())]] = True
+
+    for level in reversed(range(len(tree.levels))):
+        untaught = (photos_under(tree, nodes[~held[groups]]) == 0) & (tree.level == level)
+        for rows in positions_by_value(nodes, np.append(untaught, False)[nodes]).values():
+            if held[own := groups[rows]].all():
+                held[own[lots[own].argmax()]] = False
+    scored = held[groups] & (nodes[held[groups]] != ROOT).any()
+    return np.where(scored, "test", "train").astype(object)

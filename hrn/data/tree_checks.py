@@ -8,14 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from hrn.data.problems import Problems, some
-from hrn.taxonomy import ROOT, Taxonomy, name_key, positions_by_value
+from hrn.taxonomy import ROOT, Taxonomy, is_stand_in, name_key, positions_by_value
 
 FEW_PHOTOS = 5
-
-_PLACEHOLDERS = {
-    *("na", "n a", "#n a", "nan", "null", "none", "?", "#ref!", "#value!", "#name?"),
-    *("unknown", "unidentified", "indet", "indet.", "sp", "sp.", "spp", "spp."),
-}
 
 
 def check_names(tree: Taxonomy, nodes: np.ndarray, problems: Problems) -> None:
@@ -25,7 +20,6 @@ def check_names(tree: Taxonomy, nodes: np.ndarray, problems: Problems) -> None:
     findings = [
         *_shared_names(tree, keys),
         *_near_spellings(tree, keys),
-        *_placeholders(tree, keys),
     ]
     suspects = [min(involved, key=counts.__getitem__) for _, _, involved in findings]
     rows: dict[int, np.ndarray] = {}
@@ -35,6 +29,11 @@ def check_names(tree: Taxonomy, nodes: np.ndarray, problems: Problems) -> None:
     for (kind, message, involved), suspect in zip(findings, suspects, strict=True):
         if counts[involved].any():
             problems.warn(kind, message, rows.get(suspect, ()))
+    if skipped := [
+        f"'{name}'" for name in map(tree.name, np.flatnonzero(counts)) if is_stand_in(name)
+    ]:
+        message = f"Some lineages skip a rank, and a stand-in takes its place: {some(skipped)}."
+        problems.warn("skipped-rank", message)
 
 
 def photos_under(tree: Taxonomy, nodes: np.ndarray) -> np.ndarray:
@@ -48,7 +47,8 @@ def photos_under(tree: Taxonomy, nodes: np.ndarray) -> np.ndarray:
 def _shared_names(tree: Taxonomy, keys: list[str]) -> Iterator[tuple[str, str, list[int]]]:
     named = defaultdict(list)
     for node, (key, parent) in enumerate(zip(keys, tree.parent, strict=True)):
-        if parent == ROOT or keys[parent] != key:  # The A380 is a family with one model, the A380.
+        # The A380 is a family with one model, the A380.
+        if (parent == ROOT or keys[parent] != key) and not is_stand_in(key):
             named[key].append(node)
     for nodes in named.values():
         if len(nodes) > 1:
@@ -64,6 +64,8 @@ def _near_spellings(tree: Taxonomy, keys: list[str]) -> Iterator[tuple[str, str,
     """Siblings a slip apart. Two such names are equal once each loses at most a letter."""
     first: dict[tuple[int, int], int] = {}
     for node, (key, parent) in enumerate(zip(keys, tree.parent.tolist(), strict=True)):
+        if is_stand_in(key):
+            continue
         twins = {first.setdefault((parent, hash(form)), node) for form in _slips(key)} - {node}
         for twin in sorted(twins):
             message = (
@@ -87,29 +89,12 @@ def _slips(key: str) -> Iterator[str]:
         start += len(word)
 
 
-def _placeholders(tree: Taxonomy, keys: list[str]) -> Iterator[tuple[str, str, list[int]]]:
-    for node, key in enumerate(keys):
-        if _is_placeholder(key):
-            message = (
-                f"'{tree.full_name(node)}' is read as a class. If '{tree.name(node)}' means "
-                "'not identified', leave it blank."
-            )
-            yield "placeholder", message, [node]
-
-
-def _is_placeholder(key: str) -> bool:
-    """`unknown`, and names that an observer has left open: `Corvus sp.`, `Fish Crow?`."""
-    return key in _PLACEHOLDERS or key.endswith((" sp", " sp.", " spp", " spp.", " indet.", "?"))
-
-
 def check_counts(tree: Taxonomy, nodes: np.ndarray, train: np.ndarray, problems: Problems) -> None:
     """Warn of leaves that the photos picked by `train` are too few to teach."""
     counts = photos_under(tree, nodes[train])
     scarce = tree.is_leaf & (counts < FEW_PHOTOS)
     rows = positions_by_value(nodes, np.append(scarce, False)[nodes])
     for leaf, positions in rows.items():
-        if _is_placeholder(name_key(tree.name(leaf))):
-            continue  # it has its own warning, and more photos would not help
         message = (
             f"'{tree.full_name(leaf)}' has too few training photos ({counts[leaf]}). Give it "
             f"{FEW_PHOTOS} or more."

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 DIGEST_BYTES = 16
@@ -35,6 +34,6 @@ def file_digest(path: str | Path) -> bytes:
     return content
 
 
-def remember(digests: Iterable[tuple[bytes, bytes]]) -> None:
-    """Take over (stamp, digest) pairs that an earlier process computed."""
-    _by_stamp.update(digests)
+def remember(key: bytes, content: bytes) -> None:
+    """Take over the digest that an earlier process computed for the file with this stamp."""
+    _by_stamp[key] = content

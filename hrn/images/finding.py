@@ -4,18 +4,22 @@
 # ruff: noqa: PTH111, PTH118
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
+from io import TextIOBase
 from itertools import islice
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
 
 from hrn.errors import HrnError
 from hrn.files import user_path
-from hrn.images.photo import Photo, Source
+from hrn.images.photo import Photo, Source, valid_unicode
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff"),
@@ -47,17 +51,21 @@ def no_photos(folder: Path) -> HrnError:
     return HrnError(f"{folder} holds no photos. hrn looks for {', '.join(SUFFIXES)}.")
 
 
-def find_photos(items: Source | Iterable[Source]) -> Iterator[Photo]:
-    """The photos among files, folders, PIL images and arrays. Nothing is opened yet."""
-    if isinstance(items, str | Path):
+def find_photos(items: Source | IO[bytes] | Iterable[Source]) -> Iterator[Photo]:
+    """The photos among paths, bytes, open files, PIL images and arrays. None is decoded yet."""
+    if isinstance(items, str | os.PathLike):
         yield from _photos_at(user_path(items))
+    elif isinstance(items, bytes | bytearray | memoryview):
+        yield Photo(bytes(items))
+    elif hasattr(items, "read"):
+        yield _read_open_file(items)
     elif isinstance(items, Image.Image) or (isinstance(items, np.ndarray) and _is_picture(items)):
         yield Photo(items)
     elif isinstance(items, Iterable):
         for item in items:
             yield from find_photos(item)
     else:
-        raise HrnError(f"{items!r} is not a photo. Give a path, a PIL image or a NumPy array.")
+        raise HrnError(f"{items!r} is not a photo. Give a path, bytes, a PIL image or an array.")
 
 
 def one_photo(item: Source) -> Photo:
@@ -67,6 +75,16 @@ def one_photo(item: Source) -> Photo:
         name = item if isinstance(item, str | Path) else "What was given"
         raise HrnError(f"{name} is not a single photo. Give one at a time.")
     return found[0]
+
+
+def _read_open_file(file: Any) -> Photo:
+    name = getattr(file, "name", None)
+    name = valid_unicode(name) if isinstance(name, str) else None
+    if isinstance(file, TextIOBase):
+        raise HrnError(f"{name or 'The file'} is open as text. Open a photo with mode 'rb'.")
+    with suppress(AttributeError, OSError):
+        file.seek(0)  # as Pillow does, since a buffer that was just written stands at its end
+    return Photo(file.read(), alias=name)
 
 
 def _is_picture(array: np.ndarray) -> bool:
@@ -94,7 +112,7 @@ def locate(names: list[str], base: Path) -> np.ndarray:
     @cache
     def entries(folder: str) -> dict[str, str]:
         try:
-            return {_file_key(entry.name): entry.name for entry in os.scandir(folder)}
+            return {file_key(entry.name): entry.name for entry in os.scandir(folder)}
         except (OSError, ValueError):
             return {}
 
@@ -105,15 +123,19 @@ def locate(names: list[str], base: Path) -> np.ndarray:
         if not name:
             return path
         folder = respell_folder(folder)
-        return os.path.join(folder, entries(folder).get(_file_key(name), name))
+        return os.path.join(folder, entries(folder).get(file_key(name), name))
 
     def find(name: str) -> str | None:
-        path = os.path.join(root, os.path.expanduser(name.replace("\\", "/")))
+        if "\\" in name:  # Undo `valid_unicode`; any other backslash is Windows' separator.
+            name = re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda byte: chr(int(byte[1], 16)), name)
+            name = name.replace("\\", "/")
+        path = os.path.join(root, os.path.expanduser(name))
         return respell(path) if name else None
 
     root, respell_folder = str(base), cache(respell)
     return np.fromiter(map(find, names), dtype=object, count=len(names))
 
 
-def _file_key(name: str) -> str:
+def file_key(name: str) -> str:
+    """A file name without the differences in case and accents that systems bring."""
     return unicodedata.normalize("NFC", name).casefold()

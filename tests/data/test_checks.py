@@ -28,10 +28,8 @@ def test_sound_data_has_no_problems(table):
         ("near-spelling", ["Blue Jay", "Blue Jay", "Bluejay"], [[4]]),
         ("near-spelling", ["Citro\u00ebn", "Citro\u00ebn", "Citroen."], [[4]]),
         ("near-spelling", ["737-200", "737-300", "Model S", "Model X", "cat", "rat"], []),
-        ("placeholder", ["F > Jay", "F > NA", "F > NA"], [[3, 4]]),
-        ("placeholder", ["F > Jay", "F > Jay?", "F > Corvus sp."], [[4], [3]]),
+        ("placeholder", ["F > Jay", "F > Jay?", "F > Corvus sp.", "G"], [[3, 4]]),
         ("few-photos", ["a"] * 6 + ["b"], [[8]]),
-        ("few-photos", ["a"] * 6 + ["Corvus sp."], []),
     ],
 )
 def test_warnings_about_names(kind, rows, expected, table):

@@ -12,7 +12,7 @@ from hrn.images.photo import Photo
 @pytest.fixture
 def opened(table, monkeypatch):
     """Read a table of three photos as a new process would, and say which of them were decoded."""
-    data, names, open_photo = table("label", "a", "b", "b"), [], Photo.open
+    data, names, open_photo = table("label", "a", "b", "b"), [], Photo.decode
 
     def recording(photo, size):
         names.append(Path(photo.name).name)
@@ -24,7 +24,7 @@ def opened(table, monkeypatch):
         read_collection(data=data)
         return sorted(names)
 
-    monkeypatch.setattr(Photo, "open", recording)
+    monkeypatch.setattr(Photo, "decode", recording)
     return read
 
 

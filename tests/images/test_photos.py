@@ -133,7 +133,7 @@ def test_degradation_samples_the_original_pixels(picture):
 
 @pytest.mark.parametrize(
     ("keep", "cause"),
-    [(slice(0), "empty"), (slice(-200), "damaged .*truncated"), (slice(9, None), "not a photo")],
+    [(slice(0), "empty"), (slice(630), "damaged .*truncated"), (slice(9, None), "not a photo")],
 )
 def test_unreadable_files_name_the_cause(keep, cause, save):
     path = save("a.jpg", 0)

@@ -97,8 +97,11 @@ def _list_cars_devkit(folder: Path) -> Iterator[tuple[str, str, str]]:
     models = load("devkit/cars_meta.mat", "class_names")
     lists = {"train": "devkit/cars_train_annos.mat", "test": "cars_test_annos_withlabels.mat"}
     for split, name in lists.items():
+        photos = f"cars_{split}"
+        if (folder / photos / photos).is_dir():  # as Kaggle's copy unpacks
+            photos = f"{photos}/{photos}"
         for entry in load(name, "annotations"):
-            yield f"cars_{split}/{entry['fname']}", str(models[entry["class"] - 1]), split
+            yield f"{photos}/{entry['fname']}", str(models[entry["class"] - 1]), split
 
 
 def _unpack_shard(shard: Path, folder: Path) -> Iterator[tuple[str, str, str]]:
@@ -144,7 +147,7 @@ class Benchmark:
         sources = f"{photos}/" + images
         table = label_table(images, labels, splits)
         problems = Problems(str(folder), sources)
-        return Listing(self.name, table, images, sources, labels, problems, splits)
+        return Listing.of_files(self.name, table, sources, labels, problems, splits)
 
 
 BENCHMARKS = {

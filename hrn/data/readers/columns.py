@@ -3,13 +3,15 @@
 import re
 import shlex
 import unicodedata
-from collections.abc import Sequence
-from functools import cmp_to_key
+from collections.abc import Iterable, Sequence
+from functools import cmp_to_key, lru_cache
 from itertools import pairwise
 
+import numpy as np
 import pandas as pd
 
 from hrn.data.problems import some
+from hrn.data.readers.names import RANKS, is_placeholder
 from hrn.data.sheets.reading import UNNAMED
 from hrn.errors import HrnError, printable, unknown
 from hrn.progress import log
@@ -20,9 +22,8 @@ def _words(text: str) -> list[str]:
     return text.split()
 
 
-_RANKS = _words("domain kingdom phylum division class order family tribe genus species")
 _LADDERS = [
-    [prefix + rank for rank in _RANKS for prefix in ("super", "", "sub", "infra")],
+    [*RANKS, "scientificname"],
     _words("manufacturer maker make brand family model variant"),
     _words("type model"),
     _words("supercategory category subcategory"),
@@ -39,18 +40,26 @@ _REMARKS = {UNNAMED} | set(
         "id key index date time timestamp datetime year month day note notes comment comments "
         "remark remarks description caption lat latitude lon long lng longitude location locality "
         "site camera observer photographer author by license licence url source confidence "
-        "proposed count width height sex age"
+        "proposed count width height sex age fingerprint thumbnail"
     )
 )
 """A header with one of these words says something about a photo other than its class."""
 
 _DATE_OR_MEASURE = re.compile(
-    r"\d{1,4}([-/.])\d\d?\1\d{2,4}\b.*"  # 2024-03-15, 15.03.2024
+    r"\d{1,4}([-/.:])\d\d?\1\d{2,4}(\b|[T_]).*"  # 2024-03-15T10:00, 15.03.2024
+    r"|\d{8}[T_ ]\d{4}.*"  # 20240315T1000
+    r"|\d\d?[ -][A-Za-z]{3,9}\.?[ -]\d{2,4}\b.*"  # 15-Mar-24
+    r"|[A-Za-z]{3,9}\.? \d\d?, \d{4}\b.*"  # March 15, 2024
     r"|\d\d?:\d\d.*"  # 14:05
     r"|-?\d+[.,]\d+([eE][+-]?\d+)?"  # 10.5
 )
 _NESTED = 0.8
 """Typing errors and shared names keep real levels from nesting perfectly."""
+_MOST_ROWS = 20_000
+"""As many as are looked at to tell how columns relate."""
+
+_SYNONYMS = _words("species scientificname latinname commonname vernacularname englishname")
+"""Headers for one taxon's several names. The first that a table has is the level."""
 
 
 def parse_levels(levels: str | Sequence[str] | None) -> list[str]:
@@ -62,6 +71,7 @@ def parse_levels(levels: str | Sequence[str] | None) -> list[str]:
     return names
 
 
+@lru_cache(maxsize=4096)
 def header_key(header: str) -> str:
     """One key for `File Name`, `file_name` and `fileName`."""
     return name_key(header).replace(" ", "")
@@ -104,25 +114,32 @@ def numbered_levels(count: int) -> list[str]:
 
 def infer_levels(table: pd.DataFrame, file: str, *, row_per_leaf: bool = False) -> list[str]:
     """The columns that hold labels, coarse to fine. Where that is unclear, ask."""
-    candidates = label_candidates(table, file)
-    if not row_per_leaf:
-        candidates = [name for name in candidates if not _numbers_rows(table[name])] or candidates
-    distinct = table[candidates].drop_duplicates()
+    if not (candidates := label_candidates(table, file)):
+        raise HrnError(
+            f"{file} has no column of labels. Add a column per level, or name yours with --levels."
+        )
+    sample = _sample(table[candidates])
+    codes = {name: _name_codes(sample[name]) for name in candidates}
+    free = set() if row_per_leaf else {name for name in candidates if _is_free_text(sample[name])}
+    numbering = {name for name in free if _numbers_rows(sample[name])}
+    candidates = [name for name in candidates if name not in numbering] or candidates
     if len(candidates) == 1:
         levels, clear = candidates, True
-    elif levels := _ladder(distinct):
+    elif levels := _ladder(codes):
         others = [name for name in candidates if name not in levels]
-        fitting = [name for name in others if _may_be_level(distinct, name, levels)]
+        if header_key(levels[-1]) in _SYNONYMS:  # A catalogue number does not divide a species.
+            others = [name for name in others if name not in free]
+        fitting = [name for name in others if _may_be_level(codes, name, levels)]
         clear = not fitting
-        if fitting := [name for name in fitting if not _is_free_text(table[name])]:
-            levels = _coarse_to_fine(distinct, levels + fitting)
+        if fitting := [name for name in fitting if name not in free]:
+            levels = _coarse_to_fine(codes, levels + fitting)
     else:
-        levels = _coarse_to_fine(distinct, candidates)
-        clear = all(_refines(distinct[a], distinct[b]) for a, b in pairwise(levels))
-        clear &= row_per_leaf or not _is_free_text(table[levels[-1]])
+        levels = _coarse_to_fine(codes, candidates)
+        clear = all(_refines(codes[a], codes[b]) for a, b in pairwise(levels))
+        clear &= levels[-1] not in free
     if not clear:
         raise HrnError(
-            f"{file}: it is unclear which of the columns {', '.join(candidates)} are levels. "
+            f"{file}: it is unclear which of the columns {some(candidates, 20)} are levels. "
             f"Name them, coarse to fine, as in --levels {shlex.quote(','.join(levels))}"
         )
     if unused := [name for name in table if name not in levels]:
@@ -135,12 +152,34 @@ def label_candidates(table: pd.DataFrame, file: str) -> list[str]:
     """The columns that neither their header nor their cells rule out."""
     names = [name for name in table if not _is_remark(name)]
     names = [name for name in names if _holds_names(table[find_column(table, name, file)])]
-    if not names:
-        raise HrnError(
-            f"{file} has no column of labels. Add a column per level, or name yours with --levels."
-        )
+    keys = set(map(header_key, names))
+    synonyms = [key for key in _SYNONYMS if key in keys][1:]
+    names = [name for name in names if header_key(name) not in synonyms]
     paths = [name for name in names if _mostly(table[name], re.compile(".+>.+"))]
-    return paths if paths and not _ladder(table[names]) else names
+    return paths if paths and len(_familiar(names)) < 2 else names
+
+
+def is_top_level(column: pd.Series, below: pd.Series) -> bool:
+    """Whether `column` sorts the classes of `below` into fewer, under names that are no codes."""
+    sample = _sample(pd.DataFrame({"coarse": column, "fine": below}))
+    coarse, fine = _name_codes(sample["coarse"]), _name_codes(sample["fine"])
+    if coarse.max() < 1 or (coarse[fine >= 0] < 0).any():
+        return False
+    nested = _nesting(coarse, fine) == 1 > _nesting(fine, coarse)
+    return nested and not _mostly(column, re.compile(r".*\d.*|.|.* ."))
+
+
+def _sample(table: pd.DataFrame) -> pd.DataFrame:
+    return table.sample(_MOST_ROWS, random_state=0) if len(table) > _MOST_ROWS else table
+
+
+def _name_codes(column: pd.Series) -> np.ndarray:
+    """An integer for each name, however it is spelled; -1 for a blank or a placeholder."""
+    codes, names = pd.factorize(column)
+    if len(names) > _MOST_ROWS // 4:  # Among so many, the odd other spelling makes no difference.
+        return np.where((column == "").to_numpy(bool), -1, codes)
+    keys = [None if is_placeholder(name) else name_key(name) or None for name in names]
+    return pd.factorize(np.array(keys, object))[0][codes]
 
 
 def _is_remark(header: str) -> bool:
@@ -155,7 +194,7 @@ def _mostly(column: pd.Series, pattern: re.Pattern[str]) -> bool:
 
 def _holds_names(column: pd.Series) -> bool:
     is_level = header_key(str(column.name)) in LEVEL_HEADERS
-    return (column != "").any() and (is_level or not _mostly(column, _DATE_OR_MEASURE))
+    return bool((column != "").any()) and (is_level or not _mostly(column, _DATE_OR_MEASURE))
 
 
 def _is_free_text(column: pd.Series) -> bool:
@@ -165,57 +204,56 @@ def _is_free_text(column: pd.Series) -> bool:
 
 
 def _numbers_rows(column: pd.Series) -> bool:
-    """Whether a column gives each row a whole number of its own, whatever its header."""
+    """Whether a column of free text is made of whole numbers, whatever its header."""
     is_level = header_key(str(column.name)) in LEVEL_HEADERS
-    return not is_level and _is_free_text(column) and _mostly(column, re.compile(r"\d+\.?"))
+    return not is_level and _mostly(column, re.compile(r"\d+\.?"))
 
 
-def _coarse_to_fine(table: pd.DataFrame, names: list[str]) -> list[str]:
-    return sorted(names, key=cmp_to_key(lambda a, b: _compare(table[a], table[b])))
+def _coarse_to_fine(codes: dict[str, np.ndarray], names: list[str]) -> list[str]:
+    def compare(a: str, b: str) -> int:
+        return int(np.sign(_nesting(codes[b], codes[a]) - _nesting(codes[a], codes[b])))
+
+    return sorted(names, key=cmp_to_key(compare))
 
 
-def _ladder(table: pd.DataFrame) -> list[str]:
+def _familiar(names: Iterable[str]) -> list[str]:
+    """The most names that are on one ladder, in its order."""
+    keys = {header_key(name): name for name in names}
+    return max(([keys[key] for key in ladder if key in keys] for ladder in _LADDERS), key=len)
+
+
+def _ladder(codes: dict[str, np.ndarray]) -> list[str]:
     """The columns with well-known names of levels, in order, if there are several."""
-    keys = {header_key(name): name for name in table}
-    known = max(([keys[key] for key in ladder if key in keys] for ladder in _LADDERS), key=len)
-    if len(known) < 2:
+    if len(known := _familiar(codes)) < 2:
         return []
     # The names may mislead: a last column called `class` is the label, not the rank.
-    written = [name for name in table if name in known]
+    written = [name for name in codes if name in known]
     return max(
         known,
         written,
-        key=lambda order: sum(_nesting(table[a], table[b]) for a, b in pairwise(order)),
+        key=lambda order: sum(_nesting(codes[a], codes[b]) for a, b in pairwise(order)),
     )
 
 
-def _nesting(coarse: pd.Series, fine: pd.Series) -> float:
+def _nesting(coarse: np.ndarray, fine: np.ndarray) -> float:
     """1 if each name in `fine` stands under one name in `coarse`; less, the more it has."""
-    pairs = pd.DataFrame({"coarse": coarse, "fine": fine})[(coarse != "") & (fine != "")]
-    pairs = pairs.drop_duplicates()
-    if len(pairs) < 10_000:  # In a long table, the odd other spelling makes no difference.
-        pairs = pairs.map(name_key).drop_duplicates()
-    return pairs["fine"].nunique() / len(pairs) if len(pairs) else 0
+    both = (coarse >= 0) & (fine >= 0)
+    pairs = pd.unique(coarse[both] * len(fine) + fine[both])
+    return len(pd.unique(fine[both])) / len(pairs) if len(pairs) else 0
 
 
-def _refines(coarse: pd.Series, fine: pd.Series) -> bool:
+def _refines(coarse: np.ndarray, fine: np.ndarray) -> bool:
     """Whether `fine` divides the classes of `coarse`, and is not just other names for them."""
-    synonyms = _nesting(fine, coarse) == 1 and (coarse != "").equals(fine != "")
+    synonyms = _nesting(fine, coarse) == 1 and np.array_equal(coarse < 0, fine < 0)
     return _nesting(coarse, fine) >= _NESTED and not synonyms
 
 
-def _compare(a: pd.Series, b: pd.Series) -> int:
-    """Negative if `a` is the coarser level, and 0 if nothing tells."""
-    lead = _nesting(a, b) - _nesting(b, a)
-    return -1 if lead > 0 else int(lead < 0)
-
-
-def _may_be_level(table: pd.DataFrame, name: str, levels: Sequence[str]) -> bool:
+def _may_be_level(codes: dict[str, np.ndarray], name: str, levels: Sequence[str]) -> bool:
     """Whether a column fits into the tree of `levels`, and is more than another name for one."""
-    column = table[name]
-    fits = [(_nesting(table[level], column), _nesting(column, table[level])) for level in levels]
+    column = codes[name]
+    fits = [(_nesting(codes[level], column), _nesting(column, codes[level])) for level in levels]
     return (
-        column[column != ""].nunique() > 1
+        len(np.unique(column[column >= 0])) > 1
         and all(max(fit) >= _NESTED for fit in fits)
         and not any(min(fit) == 1 for fit in fits)
     )
