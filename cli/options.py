@@ -29,6 +29,15 @@ TestFraction = Annotated[
     float | None,
     _data("The share to hold out when the data names no split (default 0.2).", metavar="F"),
 ]
+Boxes = Annotated[
+    Path | None, _data("MegaDetector's output. Each box becomes a sample.", metavar="FILE.json")
+]
+KeepNames = Annotated[
+    str | None, _data("Names such as 'unknown' that are real classes.", metavar="A,B")
+]
+SkipUnreadable = Annotated[
+    bool | None, _data("Leave out the photos that cannot be read.", "--skip-unreadable")
+]
 Relabel = Annotated[
     float | None, _data("The share of leaf labels to replace by their parent.", metavar="R")
 ]

@@ -15,6 +15,9 @@ def train(
     data: options.Data = None,
     taxonomy: options.Taxonomy = None,
     levels: options.Levels = None,
+    boxes: options.Boxes = None,
+    keep_names: options.KeepNames = None,
+    skip_unreadable: options.SkipUnreadable = None,
     test_fraction: options.TestFraction = None,
     relabel: options.Relabel = None,
     degrade: options.Degrade = None,
@@ -64,6 +67,9 @@ def evaluate(
     dataset: options.Dataset = None,
     data: options.Data = None,
     levels: options.Levels = None,
+    boxes: options.Boxes = None,
+    keep_names: options.KeepNames = None,
+    skip_unreadable: options.SkipUnreadable = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
@@ -74,7 +80,8 @@ def evaluate(
     from hrn import distributed
     from hrn.inference.classifier import load
 
-    metrics = load(model, device).evaluate(data, dataset=dataset, levels=levels)
+    reading = options.given(boxes=boxes, keep_names=keep_names, skip_unreadable=skip_unreadable)
+    metrics = load(model, device).evaluate(data, dataset=dataset, levels=levels, **reading)
     if distributed.rank() == 0:
         (print_json if json else print_metrics)(metrics)
 

@@ -1,6 +1,7 @@
 """Running one cell as `hrn train` would, without repeating the work that cells have in common."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,18 +9,19 @@ import pandas as pd
 import torch
 
 from hrn import devices
-from hrn.config import Config
+from hrn.config import Config, DataSettings, EncoderSettings
 from hrn.data.collection import Collection
-from hrn.encoders.backbone import Backbone, pretrained_backbone
+from hrn.encoders.backbone import Backbone
+from hrn.encoders.encoder import Encoder
 from hrn.errors import HrnError
 from hrn.files import write_json
 from hrn.images.digests import digest
 from hrn.inference.assessment import assess
 from hrn.runs import Run
 from hrn.training.checkpoint import Checkpoint
-from hrn.training.fit import fit_model
+from hrn.training.recipes import fit_model
 from hrn.training.saving import save_results
-from hrn.training.setup import as_training_sees, read_photos
+from hrn.training.setup import as_training_sees, pretrained_encoder, read_photos
 
 from .cell_names import cell_folder
 from .grid import Cell
@@ -37,12 +39,15 @@ class Runner:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._photos: dict[tuple[object, ...], _Photos | HrnError] = {}
-        self._backbones: dict[tuple[object, ...], Backbone] = {}
+        self._encoders: dict[tuple[object, ...], Encoder[Backbone]] = {}
 
     def run_of(self, cell: Cell) -> Run:
         """The cell's folder, which depends on its photos. This reads them."""
         collection, content = self._read(cell.config)
         return Run(cell_folder(self._folder, cell.config, collection.name, content))
+
+    def collection_of(self, cell: Cell) -> Collection:
+        return self._read(cell.config).collection
 
     def train(self, cell: Cell, run: Run) -> None:
         """`metrics.json` is written last, so a cell that has one is finished."""
@@ -51,22 +56,16 @@ class Runner:
             write_json(run.config, config.to_dict())
         collection = as_training_sees(self._read(config).collection, config)
         with run.claimed(), devices.explaining_memory():
-            backbone = self._backbone(config)
-            fit = fit_model(collection, config, backbone, cell.device, Checkpoint(run.resume))
+            encoder = self._encoder(cell)
+            fit = fit_model(collection, config, encoder, Checkpoint(run.resume))
             save_results(run, assess(fit.model, collection.split("test")))
         run.resume.unlink(missing_ok=True)
 
     def _read(self, config: Config) -> _Photos:
         # The seed draws the split of a user's photos, where they name none.
         seed = config.seed if config.data else None
-        key = (
-            config.dataset,
-            config.data,
-            config.taxonomy,
-            config.levels,
-            config.test_fraction,
-            seed,
-        )
+        read = (f.name for f in fields(DataSettings) if f.name not in ("relabel", "degrade"))
+        key = seed, *(getattr(config, name) for name in read)
         if key not in self._photos:
             try:
                 self._photos[key] = _with_digest(read_photos(config))
@@ -76,15 +75,16 @@ class Runner:
             raise photos
         return photos
 
-    def _backbone(self, config: Config) -> Backbone:
+    def _encoder(self, cell: Cell) -> Encoder[Backbone]:
+        config = cell.config
         if config.tunes_backbone:
             # After a few different networks, torch would stop compiling the step.
             torch.compiler.reset()
-            return pretrained_backbone(config)
-        key = config.backbone, config.image_size, config.drop_path
-        if key not in self._backbones:
-            self._backbones[key] = pretrained_backbone(config)
-        return self._backbones[key]
+            return pretrained_encoder(config, cell.device)
+        key = cell.device, *(getattr(config, field.name) for field in fields(EncoderSettings))
+        if key not in self._encoders:
+            self._encoders[key] = pretrained_encoder(config, cell.device)
+        return self._encoders[key]
 
 
 def _with_digest(collection: Collection) -> _Photos:

@@ -1,83 +1,122 @@
-"""Every setting of a run, in one frozen dataclass. A recipe is a set of its defaults."""
+"""A run's settings: small validated groups, which `Config` joins under flat names.
+
+A recipe is a set of defaults for them.
+"""
 
 import math
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import asdict, fields, replace
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic.dataclasses import dataclass
+from pydantic_core import ErrorDetails
 
 from hrn.errors import HrnError, unknown
 
-RECIPES = ("auto", "frozen", "finetune", "paper")
 SMALL_VIT = "vit_small_patch14_reg4_dinov2.lvd142m"
 BASE_VIT = "vit_base_patch14_reg4_dinov2.lvd142m"
 
+Recipe = Literal["auto", "frozen", "finetune", "paper"]
+RECIPES = get_args(Recipe)
+Averaging = Literal["none", "flips", "turns"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(ge=0, le=10**6)]
+Shrinkage = Annotated[float, Field(ge=0.001, le=1)]
+PerLeaf = Annotated[int, Field(ge=1, le=100)]
 
-@dataclass(frozen=True)
-class Config:
-    """The settings of one run. The defaults here are those of the frozen recipe on a CPU."""
 
-    dataset: str | None = None
+def flag(name: str) -> str:
+    """The command line's spelling of a setting."""
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A frozen group of settings. Wrong values raise one `HrnError` that names each flag."""
+
+    __pydantic_config__ = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explain(cls, given: Any, validate: Any) -> Self:
+        try:
+            return validate(given)
+        except ValidationError as error:
+            raise HrnError("\n".join(map(cls._describe, error.errors()))) from None
+
+    @classmethod
+    def _describe(cls, problem: ErrorDetails) -> str:
+        name, value = str(problem["loc"][0]), problem["input"]
+        if problem["type"] == "unexpected_keyword_argument":
+            return str(unknown("setting", name, [field.name for field in fields(cls)]))
+        if problem["type"] == "literal_error":
+            choices = problem["ctx"]["expected"].split("'")[1::2]
+            return str(unknown(name.replace("_", " "), str(value), choices))
+        return f"{flag(name)} {problem['msg'].removeprefix('Input ')}, not {value!r}."
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, settings: dict[str, Any]) -> Self:
+        return cls(**settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(Settings):
+    """Which photos are read, and how their labels are changed for an experiment."""
+
+    dataset: Literal["cub", "aircraft", "cars"] | None = None
     data: str | None = None
     taxonomy: str | None = None
     levels: str | None = None
     """The levels' names, coarse to fine, joined by commas."""
-    test_fraction: float = 0.2
-    relabel: float = 0.0
+    boxes: str | None = None
+    """A MegaDetector file, whose boxes become the samples."""
+    keep_names: str | None = None
+    """Names such as `unknown` that are real classes, joined by commas."""
+    skip_unreadable: bool = False
+    test_fraction: Annotated[float, Field(ge=0, le=0.9)] = 0.2
+    relabel: Share = 0.0
     """The share of each leaf's training photos that get its parent as their label."""
     degrade: bool = False
     """Whether relabelled photos also lose resolution."""
 
-    recipe: str = "frozen"
-    method: str = "hrn"
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSettings(Settings):
+    """How photos become features. `--backbone auto` chooses what is left at None."""
+
     backbone: str = SMALL_VIT
-    image_size: int = 308
-    self_training: bool = True
-    """Whether leaves are inferred for photos without one, and learned from."""
-    coarse_policy: str = "masked"
-    """What a per-node loss makes of the nodes under a coarse label: nothing, or negatives."""
-    seed: int = 0
-    device: str | None = None
+    """A timm or open_clip name, or several joined by `+`."""
+    image_size: Annotated[int, Field(ge=28, le=2048)] = 308
+    letterbox: bool | None = None
+    """Whether a photo is padded to a square, and not stretched."""
+    averaging: Averaging | None = None
+    """Features are averaged over a photo's mirror images, or over its quarter turns."""
+    second_look: bool | None = None
+    """Whether a subject that does not fill the photo is cropped and encoded again."""
+    drop_path: Annotated[float, Field(ge=0, le=0.9)] = 0.0
 
-    epochs: int | None = None
+
+@dataclass(frozen=True, kw_only=True)
+class Optimisation(Settings):
+    """The training loop's settings."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    epochs: Annotated[int, Field(ge=1, le=100_000)] | None = None
     """Passes over the training photos. Without it, as many as make `steps` steps."""
-    steps: int = 100
-    batch_size: int = 256
-    optimizer: str = "adamw"
-    learning_rate: float = 3e-3
-    backbone_rate: float = 0.0
-    """The backbone's learning rate. At 0 it is frozen, and its features are cached."""
-    weight_decay: float = 0.01
-    schedule: str = "warm-cosine"
-    label_smoothing: float = 0.0
-    noise: float = 1.0
+    steps: Annotated[int, Field(ge=1, le=10**9)] = 100
+    batch_size: Annotated[int, Field(ge=2, le=65_536)] = 256
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: Rate = 3e-3
+    backbone_rate: Rate = 0.0
+    """The backbone's learning rate. At 0 it is frozen."""
+    weight_decay: Share = 0.01
+    schedule: Literal["warm-cosine", "cosine", "step"] = "warm-cosine"
+    label_smoothing: Share = 0.0
+    noise: Annotated[float, Field(ge=0, le=100)] = 1.0
     """Noise added to features in training, as a multiple of their spread within a leaf."""
-    shrinkage: float = 0.3
-    """How far the neck takes that spread for a sphere. The head learns the rest of its shape."""
-    self_training_shrinkage: float = 0.06
-    """The same in self-training, whose Whitening have no head after them."""
-    drop_path: float = 0.0
-
-    aggregator: str = "concat"
-    """How a CNN2Graph head joins what it drew from anchors and from proxies."""
-    anchors: int = 1
-    """Training photos per leaf that a CNN2Graph head attends to."""
-    proxies: int = 1
-    """Learned vectors per leaf that a CNN2Graph head attends to."""
-    self_loop: bool = True
-    """Whether a CNN2Graph head also sees the photo's own features."""
-
-    def __post_init__(self) -> None:
-        problems = [p for field in fields(self) if (p := _problem(field.name, field.type, self))]
-        if self.degrade and self.relabel == 0:
-            problems.append("--degrade acts on relabelled photos, so it needs --relabel above 0.")
-        if self.spatial and not self.tunes_backbone:
-            problems.append("The paper recipe trains everything, so --backbone-rate cannot be 0.")
-        if problems:
-            raise HrnError("\n".join(problems))
-
-    @property
-    def spatial(self) -> bool:
-        """Whether a method reads the backbone's map at the paper's sizes, with no neck between."""
-        return self.recipe == "paper"
 
     @property
     def tunes_backbone(self) -> bool:
@@ -86,22 +125,59 @@ class Config:
     def epochs_for(self, photos: int) -> int:
         return self.epochs or max(3, math.ceil(self.steps / max(1, photos // self.batch_size)))
 
+
+@dataclass(frozen=True, kw_only=True)
+class MethodOptions(Settings):
+    """Settings that only some methods read. Each names its own in `Method.options`."""
+
+    coarse_policy: Literal["masked", "negative"] = "masked"
+    """What a per-node loss makes of the nodes under a coarse label: nothing, or negatives."""
+    aggregator: Literal["concat", "max"] = "concat"
+    """How an attending head joins what it drew from anchors and from proxies."""
+    anchors: PerLeaf = 1
+    """Training photos per leaf that it attends to."""
+    proxies: PerLeaf = 1
+    """Learned vectors per leaf that it attends to."""
+    self_loop: bool = True
+    """Whether it also sees the photo's own features."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadSettings(MethodOptions, Optimisation):
+    """All that a method and its fit read."""
+
+    recipe: Recipe = "frozen"
+    method: str = "hrn"
+    self_training: bool = True
+    """Whether leaves are inferred for photos without one, and learned from."""
+    shrinkage: Shrinkage = 0.3
+    """How far the neck shrinks the covariance within leaves to a sphere."""
+    self_training_shrinkage: Shrinkage = 0.06
+    """The same in self-training, which has no head to learn the rest."""
+
+    @property
+    def spatial(self) -> bool:
+        """Whether a method reads the backbone's map at the paper's sizes, with no neck between."""
+        return self.recipe == "paper"
+
     def for_head(self, method_defaults: dict[str, Any]) -> Self:
         """The settings that fit a head on fixed features, before and after fine-tuning."""
         if self.spatial or not self.tunes_backbone:
             return self
-        frozen = {name: getattr(Config, name) for name in _OPTIMISATION}
-        return replace(self, **frozen | method_defaults)
+        return replace(self, **Optimisation(seed=self.seed).to_dict() | method_defaults)
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
-    @classmethod
-    def from_dict(cls, settings: dict[str, Any]) -> Self:
-        names = [field.name for field in fields(cls)]
-        if wrong := [name for name in settings if name not in names]:
-            raise HrnError("\n".join(str(unknown("setting", name, names)) for name in wrong))
-        return cls(**settings)
+@dataclass(frozen=True, kw_only=True)
+class Config(HeadSettings, EncoderSettings, DataSettings):
+    """The settings of one run."""
+
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.degrade and self.relabel == 0:
+            raise HrnError("--degrade acts on relabelled photos, so it needs --relabel above 0.")
+        if self.recipe == "paper" and not self.tunes_backbone:
+            raise HrnError("The paper recipe trains everything, so --backbone-rate cannot be 0.")
 
 
 def recipe_defaults(recipe: str, wanted: Config, on_gpu: bool) -> dict[str, Any]:
@@ -157,47 +233,3 @@ _PAPER = {
     "schedule": "cosine",
     "noise": 0.0,
 }
-_OPTIMISATION = (
-    *("epochs", "steps", "batch_size", "optimizer", "learning_rate", "backbone_rate"),
-    *("weight_decay", "schedule", "label_smoothing", "noise"),
-)
-
-_CHOICES = {
-    "dataset": ("cub", "aircraft", "cars"),
-    "recipe": RECIPES,
-    "coarse_policy": ("masked", "negative"),
-    "aggregator": ("concat", "max"),
-    "optimizer": ("adamw", "sgd"),
-    "schedule": ("warm-cosine", "cosine", "step"),
-}
-_RANGES = {
-    "test_fraction": (0, 0.9),
-    "relabel": (0, 1),
-    "image_size": (28, 2048),
-    "seed": (0, 2**32 - 1),
-    "epochs": (1, 100_000),
-    "steps": (1, 10**9),
-    "batch_size": (2, 65_536),
-    "learning_rate": (0, 10**6),
-    "backbone_rate": (0, 10**6),
-    "weight_decay": (0, 1),
-    "label_smoothing": (0, 1),
-    "noise": (0, 100),
-    "shrinkage": (0.001, 1),
-    "self_training_shrinkage": (0.001, 1),
-    "anchors": (1, 100),
-    "proxies": (1, 100),
-    "drop_path": (0, 0.9),
-}
-
-
-def _problem(name: str, kind: Any, config: Config) -> str | None:
-    value, flag = getattr(config, name), "--" + name.replace("_", "-")
-    accepted = int | float if kind is float else kind
-    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
-        return f"{flag} takes {getattr(kind, '__name__', kind)}, not {value!r}."
-    if value is not None and name in _CHOICES and value not in _CHOICES[name]:
-        return str(unknown(name.replace("_", " "), str(value), _CHOICES[name]))
-    if value is not None and name in _RANGES and not _RANGES[name][0] <= value <= _RANGES[name][1]:
-        return f"{flag} must be between {_RANGES[name][0]} and {_RANGES[name][1]}, not {value}."
-    return None

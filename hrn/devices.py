@@ -1,12 +1,17 @@
 """What a device can do, so that precision and graph capture follow from it."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from hrn.errors import HrnError
+from hrn.progress import log
+
+CPU = torch.device("cpu")
 
 _GIB = 2**30
 
@@ -14,6 +19,9 @@ _GIB = 2**30
 def pick_device(name: str | None = None) -> torch.device:
     """The device that the user named, or else a GPU if there is one."""
     mps = torch.backends.mps.is_available()
+    if name is None and torch.cuda.is_available() and (reason := _lacks_kernels(0)):
+        log.warning(f"{reason} The CPU is used instead.")
+        name = "cpu"
     name = name or ("cuda" if torch.cuda.is_available() else "mps" if mps else "cpu")
     kind, _, number = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (number and not number.isdecimal()):
@@ -23,8 +31,28 @@ def pick_device(name: str | None = None) -> torch.device:
     index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if kind == "mps" or index >= torch.cuda.device_count():
         raise HrnError(f"torch finds no GPU for --device {name}. Use --device cpu.")
+    if reason := _lacks_kernels(index):
+        raise HrnError(f"{reason} Or use --device cpu.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def _lacks_kernels(index: int) -> str | None:
+    """Why the installed torch cannot run on a GPU, if it cannot.
+
+    Machine code (`sm_80`) runs on later GPUs of its generation, and PTX (`compute_90`) on all.
+    """
+    major, minor = torch.cuda.get_device_capability(index)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built or any(
+        (int(high), int(low)) <= (major, minor) and (kind == "compute" or int(high) == major)
+        for kind, high, low in built
+    ):
+        return None
+    return (
+        f"This build of torch has no kernels for the {torch.cuda.get_device_name(index)} (compute "
+        f"capability {major}.{minor}). To use it, install a build for it from pytorch.org."
+    )
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -58,6 +86,16 @@ def rough_products(device: torch.device) -> Iterator[None]:
         matmul.fp32_precision = before
 
 
+@contextmanager
+def autotuned() -> Iterator[None]:
+    """Let cuDNN time its kernels, which repays itself where shapes never change."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
 def can_capture(device: torch.device) -> bool:
     """Whether a step can be a CUDA graph. Under fp16 the loss scaler stands in the way."""
     return device.type == "cuda" and fast_dtype(device) != torch.float16
@@ -66,6 +104,25 @@ def can_capture(device: torch.device) -> bool:
 def can_finetune(device: torch.device) -> bool:
     """Whether the finetune recipe's defaults fit in the device's free memory."""
     return device.type == "cuda" and torch.cuda.mem_get_info(device)[0] >= 20 * _GIB
+
+
+def as_pixels(pictures: Sequence[np.ndarray], device: torch.device) -> torch.Tensor:
+    """[B, 3, H, W] uint8 on the device, channels-last in memory, from [H, W, 3] arrays."""
+    shape = (len(pictures), *pictures[0].shape)
+    batch = torch.empty(shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    np.stack(pictures, out=batch.numpy())
+    return batch.to(device, non_blocking=device.type == "cuda").permute(0, 3, 1, 2)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
+    """Seed the CPU's and the device's random numbers, and restore the caller's afterwards."""
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
+        torch.default_generator.manual_seed(seed)
+        if others:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
 
 
 def room_for_photos(device: torch.device) -> int:

@@ -11,6 +11,9 @@ from uuid import uuid4
 
 from platformdirs import user_cache_path
 
+PARTIAL = ".hrn-partial-"
+"""How the name of a file or folder begins while it is being written."""
+
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """`path` with `~` expanded. Unlike `Path.expanduser`, this lets a name start with one."""
@@ -31,7 +34,7 @@ def cache_dir() -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` once it is written whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.stem}.{uuid4().hex[:8]}{path.suffix}")
+    partial = path.with_name(f"{PARTIAL}{uuid4().hex}{path.suffix}")
     try:
         yield partial
         partial.replace(path)
@@ -41,6 +44,22 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def all_or_none(*paths: Path) -> Iterator[None]:
+    """If the block fails, remove the files that it made at `paths`, or inside those folders."""
+
+    def present() -> set[Path]:
+        return {found for path in paths for found in (path, *path.glob("*")) if found.exists()}
+
+    before = present()
+    try:
+        yield
+    except BaseException:
+        for made in sorted(present() - before, reverse=True):
+            made.rmdir() if made.is_dir() else made.unlink()
+        raise
 
 
 def write_text(path: Path, text: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from hrn.errors import HrnError
-from hrn.files import user_path
+from hrn.files import PARTIAL, user_path
 from hrn.progress import log
 
 RUNS = Path("runs")
@@ -65,13 +65,13 @@ class Run:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other processes out, and clear away what a killed one left half written."""
-        path = self.folder / ".lock"
+        path = self.folder / ".hrn-lock"
         try:
             lock = FileLock(path).acquire(timeout=0)
         except Timeout:
             raise HrnError(f"Another process is training in {self.folder}.") from None
         with lock:
-            for partial in self.folder.glob(f".*.{'[0-9a-f]' * 8}.*"):
+            for partial in self.folder.glob(f"{PARTIAL}*"):
                 partial.unlink()
             yield
         path.unlink(missing_ok=True)

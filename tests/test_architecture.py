@@ -2,6 +2,7 @@
 
 import ast
 from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -44,8 +45,15 @@ def imports(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            folder, *inner = path.relative_to(ROOT).parts[:-1]
+            package = ".".join([PACKAGES[folder], *inner])
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_relative_imports_are_seen():
+    assert "hrn_cli.output.err" in imports(ROOT / "cli/main.py")
 
 
 @pytest.mark.parametrize("folder", PACKAGES)

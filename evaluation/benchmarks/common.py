@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from rich.console import Console
 
 from hrn.config import Config
 from hrn.data.collection import Collection
 from hrn.data.read import read_collection
-from hrn.encoders.backbone import Backbone, pretrained_backbone
+from hrn.encoders.backbone import Backbone
+from hrn.encoders.encoder import Encoder
 from hrn.models.model import Model
-from hrn.training.fit import fit_model
-from hrn.training.setup import as_training_sees, resolve
+from hrn.training.recipes import fit_model
+from hrn.training.setup import as_training_sees, pretrained_encoder, resolve
 
 _BENCHMARKS = ("cub", "aircraft", "cars")
 
@@ -47,8 +49,7 @@ def photos(data: str, seed: int = 0, validate: bool = False) -> Collection:
 def frozen_model(collection: Collection, **settings: Any) -> Model:
     """What `hrn train --recipe frozen` makes of these photos."""
     config, device = resolve(recipe="frozen", **settings)
-    backbone = _backbone(config.backbone, config.image_size)
-    return fit_model(as_training_sees(collection, config), config, backbone, device).model
+    return fit_model(as_training_sees(collection, config), config, _encoder(device)).model
 
 
 def show(rows: Iterable[dict[str, Any]], by: Sequence[str], decimals: int = 1) -> None:
@@ -67,5 +68,5 @@ def _read(data: str) -> Collection:
 
 
 @cache
-def _backbone(name: str, image_size: int) -> Backbone:
-    return pretrained_backbone(Config(backbone=name, image_size=image_size))
+def _encoder(device: torch.device) -> Encoder[Backbone]:
+    return pretrained_encoder(Config(), device)

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from hrn.data.collection import Collection
-from hrn.inference.embedding import embed
+from hrn.encoders.embedding import embed
 from hrn.metrics.paths import Paths, best_paths
 from hrn.models.model import Model
 
@@ -26,7 +26,7 @@ def shot_rows(collection: Collection, leaf: int, count: int, seed: int) -> np.nd
 
 
 def features(model: Model, collection: Collection) -> Tensor:
-    return embed(model.network, collection.photos, cached=True)
+    return embed(model.encoder, collection.photos)
 
 
 def accuracy(model: Model, test: Collection) -> float:

@@ -11,21 +11,21 @@ import torch
 from hrn.fitting import self_training
 from hrn.inference.assessment import assess
 from hrn.models.methods.hrn import HRN
-from hrn.training import fit
+from hrn.training import recipes
 
 from .common import arguments, frozen_model, photos, show
 
 
 @contextmanager
 def _class_token_only() -> Iterator[None]:
-    embed = fit.embed
+    embed = recipes.embed
 
     def first_half(*arguments: Any, **keywords: Any) -> torch.Tensor:
         features = embed(*arguments, **keywords)
         features[:, features.shape[1] // 2 :] = 0
         return features
 
-    with patch.object(fit, "embed", first_half):
+    with patch.object(recipes, "embed", first_half):
         yield
 
 

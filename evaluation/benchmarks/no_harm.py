@@ -3,8 +3,8 @@
 from dataclasses import replace
 from itertools import product
 
+from hrn.encoders.embedding import embed
 from hrn.inference.assessment import assess
-from hrn.inference.embedding import embed
 
 from .common import arguments, frozen_model, photos, show
 from .scenarios import hardest_coarse, long_tail, small, unlisted_leaves
@@ -15,7 +15,7 @@ def main() -> None:
     for data, seed in product(asked.data, range(asked.seeds)):
         # No user's tree is known to be complete.
         full = replace(photos(data, seed, asked.validate), complete=False)
-        features = embed(frozen_model(full, method="flat").network, full.photos, cached=True)
+        features = embed(frozen_model(full, method="flat").encoder, full.photos)
         scenarios = {
             "long tail": long_tail(full, seed),
             "unlisted leaves": unlisted_leaves(full, seed),

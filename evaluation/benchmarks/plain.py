@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from hrn.config import Config
+from hrn.encoders.backbone import Backbone
+from hrn.models.head import Head
 from hrn.models.model import Model
-from hrn.models.network import Network
 from hrn.taxonomy import Taxonomy
 
 _WORKERS = min(8, os.cpu_count() or 1)
@@ -53,12 +54,21 @@ def looped_tree_loss(states: Tensor, potentials: Tensor, labels: Tensor) -> Tens
 
 
 def authors_steps(
-    network: Network, paths: list[Path], labels: Tensor, batch_size: int
+    tree: Taxonomy,
+    backbone: Backbone,
+    head: Head,
+    paths: list[Path],
+    labels: Tensor,
+    batch_size: int,
 ) -> Iterator[float]:
     """Train the paper's model as its authors' loop does, yielding each step's loss."""
-    size, device, tree = network.backbone.view.size, network.device, network.tree
+    size, device, network = (
+        backbone.view.size,
+        backbone.device,
+        torch.nn.ModuleList([backbone, head]),
+    )
     augment = [
-        transforms.Resize((network.backbone.view.resize,) * 2),
+        transforms.Resize((backbone.view.resize,) * 2),
         transforms.RandomCrop(size, padding=8),
         transforms.RandomHorizontalFlip(),
         transforms.ToTensor(),
@@ -67,13 +77,13 @@ def authors_steps(
     files = Files(paths, transforms.Compose(augment))
     loader = DataLoader(files, batch_size, shuffle=True, num_workers=_WORKERS, drop_last=True)
     optimizer = torch.optim.SGD(network.parameters(), 2e-4, momentum=0.9, weight_decay=5e-4)
-    states, columns = state_table(tree).to(device), network.head.method.index.leaf_column
-    network.train().to(memory_format=torch.contiguous_format)
+    states, columns = state_table(tree).to(device), head.method.index.leaf_column
+    network.train().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
     while True:
         for pixels, rows in loader:
             truth = labels[rows].to(device)
-            feature_map = network.backbone.model.forward_features(pixels.to(device))
-            nodes, leaves = network.head(network.pool(feature_map)).tensor_split([len(tree)], 1)
+            feature_map = backbone.model.forward_features(pixels.to(device))
+            nodes, leaves = head(backbone.pool(feature_map)).tensor_split([len(tree)], 1)
             known = columns[truth] >= 0
             loss = looped_tree_loss(states, nodes.sigmoid(), truth)
             if known.any():
@@ -103,7 +113,7 @@ class Timm:
 
 def map_per_level(model: Model, path: Path, nodes: list[int]) -> list[np.ndarray]:
     """One grad-cam call for each node, on a model with a ViT backbone."""
-    backbone = model.network.backbone
+    backbone = model.encoder.backbones[0]
     picture = Image.open(path).convert("RGB").resize((backbone.view.size,) * 2)
     pixels = transforms.PILToTensor()(picture)[None].float()
     with HiResCAM(model, [backbone.model.blocks[-1].norm1], backbone.as_image) as cam:

@@ -20,10 +20,10 @@ from hrn.data.relabel import relabel
 from hrn.fitting.head import HeadFitter
 from hrn.labelling.contact_sheet import write_contact_sheet
 from hrn.labelling.proposals import METHODS, PHOTO_SETTINGS, by_graph, propose
-from hrn.labelling.refine import embedded
 from hrn.labelling.suspects import find_suspects
 from hrn.taxonomy import ROOT
-from hrn.training.setup import as_training_sees, resolve
+from hrn.training.recipes import head_fitter
+from hrn.training.setup import as_training_sees, pretrained_encoder, resolve
 
 from .common import photos, show
 from .scenarios import quarter_of_leaves, unlisted_leaves
@@ -42,7 +42,7 @@ def proposals(truth: Collection, seed: int) -> Iterator[Row]:
     """With nine leaf labels in ten hidden: how many are found, and where the mistakes stand."""
     given = relabel(truth, _RATIO, seed)
     hidden, fitter = truth.tree.leaf_counts[given.nodes] > 1, _fitter(given, seed)
-    inferred = fitter.targets(torch.arange(len(given)))
+    inferred = fitter.pseudo_labels()
     suspects = find_suspects(fitter, inferred)
     for name, method in _RIVALS.items():
         proposals = propose(fitter, inferred, method, given.nodes)
@@ -65,7 +65,7 @@ def swaps(truth: Collection, seed: int) -> Iterator[Row]:
         family = tree.leaves[tree.parent[tree.leaves] == tree.parent[nodes[row]]]
         nodes[row] = rng.choice(family[family != nodes[row]])
     fitter = _fitter(replace(truth, table=truth.table.assign(node=nodes)), seed)
-    listed = find_suspects(fitter, fitter.targets(torch.arange(len(nodes)))).rows
+    listed = find_suspects(fitter, fitter.pseudo_labels()).rows
     found = np.isin(listed, swapped).sum()
     yield {"case": "swaps", "swapped": len(swapped), "listed": len(listed), "found": found}
 
@@ -75,7 +75,7 @@ def unlisted(truth: Collection, seed: int) -> Iterator[Row]:
     given = unlisted_leaves(truth, seed)
     is_gone = np.isin(truth.nodes, quarter_of_leaves(truth.tree, seed))
     fitter = _fitter(given, seed)
-    inferred = fitter.targets(torch.arange(len(given)))
+    inferred = fitter.pseudo_labels()
     none = propose(fitter, inferred, METHODS["self-training"], given.nodes).leaves == ROOT
     yield {
         "case": "no proposal",
@@ -89,8 +89,8 @@ def memory(truth: Collection, seed: int) -> Iterator[Row]:
     rows = np.resize(np.arange(len(truth)), _MANY)
     given, few = relabel(truth.select(rows), _RATIO, seed), _fitter(truth, seed)
     features = torch.cat([_noisy(few.features[some]) for some in np.array_split(rows, 100)])
-    fitter = HeadFitter.of(given, features, few.config, few.device)
-    inferred = fitter.targets(torch.arange(_MANY))
+    fitter = replace(few, features=features, labels=torch.from_numpy(given.nodes))
+    inferred = fitter.pseudo_labels()
     suspects = find_suspects(fitter, inferred)
     for name in ("self-training", "learned-graph"):
         found = propose(fitter, inferred, METHODS[name], given.nodes)
@@ -106,7 +106,7 @@ def _noisy(features: Tensor) -> Tensor:
 
 def _fitter(given: Collection, seed: int) -> HeadFitter:
     config, device = resolve(recipe="frozen", seed=seed)
-    return embedded(as_training_sees(given, config), config, device)
+    return head_fitter(as_training_sees(given, config), pretrained_encoder(config, device), config)
 
 
 def main() -> None:

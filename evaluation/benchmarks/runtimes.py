@@ -26,7 +26,9 @@ Runtime = Callable[[np.ndarray], np.ndarray]
 def in_torch(model: Model, precision: str) -> Runtime:
     def run(pixels: np.ndarray) -> np.ndarray:
         with patch.dict(os.environ, HRN_PRECISION=precision), torch.no_grad():
-            return model.probabilities(model.network.embed(torch.from_numpy(pixels))).numpy()
+            return model.probabilities(
+                model.encoder.backbones[0].embed(torch.from_numpy(pixels))
+            ).numpy()
 
     return run
 
@@ -46,7 +48,7 @@ def main() -> None:
     torch.set_num_threads(1)
     classifier = hrn.load(asked.model, "cpu")
     model, some = classifier.model, photos(asked.data).split("test").photos[::40][:32]
-    pixels = np.stack(list(map(model.network.backbone.view, some))).transpose(0, 3, 1, 2)
+    pixels = np.stack(list(map(model.encoder.backbones[0].view, some))).transpose(0, 3, 1, 2)
     batches = np.array_split(pixels.astype(np.float32), 8)
     with tempfile.TemporaryDirectory() as folder:
         exported, small = classifier.export(Path(folder, "fp32.onnx")), Path(folder, "int8.onnx")

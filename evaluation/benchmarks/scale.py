@@ -75,7 +75,7 @@ def fit_large_head(photos: int, leaves: int) -> None:
         place.copy_(means[some] + 3 * torch.randn(len(some), 768))
     labels = torch.from_numpy(tree.leaves)[columns]
     labels[::2] = torch.from_numpy(tree.parent)[labels[::2]]
-    HeadFitter(tree, features, labels, False, config, device).fit(torch.arange(photos))
+    HeadFitter(tree, features, labels, False, config, device).fit()
 
 
 def main() -> None:

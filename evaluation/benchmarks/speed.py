@@ -20,16 +20,16 @@ from PIL import Image
 
 import hrn
 from hrn.data.readers.taxonomies import read_taxonomy
-from hrn.encoders.backbone import pretrained_backbone
 from hrn.fitting import step
 from hrn.fitting.loop import train_epochs
+from hrn.images.augmentation import paper_augmentation
 from hrn.inference.classifier import Classifier
+from hrn.models.head import new_head
 from hrn.models.losses import tree_loss
-from hrn.models.network import Network
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import Taxonomy
-from hrn.training.setup import resolve
+from hrn.training.setup import pretrained_encoder, resolve
 from hrn.training.sources import PhotoSource
 
 from . import plain
@@ -54,9 +54,9 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 def predict(classifier: Classifier, asked: argparse.Namespace) -> Iterator[Result]:
     """Photos a second, from files to answers; the baseline stops at features."""
-    network = classifier.model.network
-    on_gpu = network.device.type == "cuda"
-    baseline = plain.Timm(classifier.config, network.backbone.spec.arguments, network.device)
+    backbone = classifier.model.encoder.backbones[0]
+    on_gpu = backbone.device.type == "cuda"
+    baseline = plain.Timm(classifier.config, backbone.spec.arguments, backbone.device)
     small = _paths(asked.data)[: 1280 if on_gpu else 96]
     with tempfile.TemporaryDirectory() as folder:
         large = [_twelve_megapixels(path, Path(folder)) for path in small[:16]]
@@ -80,8 +80,11 @@ def training(classifier: Classifier, asked: argparse.Namespace) -> Iterator[Resu
         labels = torch.from_numpy(train.nodes)
         torch.backends.cudnn.benchmark = True
 
-        network = Network(train.tree, config, pretrained_backbone(config)).to_device(device)
-        theirs = plain.authors_steps(network, list(train.table["source"]), labels, batch_size)
+        encoder, head = new_head(train.tree, pretrained_encoder(config, device), config)
+        (backbone,) = encoder.backbones
+        theirs = plain.authors_steps(
+            train.tree, backbone, head, list(train.table["source"]), labels, batch_size
+        )
         list(islice(theirs, max(1, steps // 4)))
         plainly = len(train) / seconds(partial(_drain, theirs, steps), repeats=1)
         del theirs
@@ -92,11 +95,17 @@ def training(classifier: Classifier, asked: argparse.Namespace) -> Iterator[Resu
             starts.append(time.perf_counter())
             return targets
 
-        source = PhotoSource(train.photos, network.backbone.view, True, device)
+        source = PhotoSource(train.photos, backbone.view, paper_augmentation, device)
         with patch.object(step, "PHOTOS_THAT_REPAY_COMPILING", 0 if asked.compile else np.inf):
             rows, targets = torch.arange(len(train)), PseudoLabels.as_given(labels)
             train_epochs(
-                network.to_device(device), source, rows, targets, config, revise=note_start
+                head.to(memory_format=torch.channels_last),
+                source,
+                rows,
+                targets,
+                config,
+                backbone=backbone.to_device(device),
+                revise=note_start,
             )
         rate = len(train) / median(end - start for start, end in pairwise(starts[1:]))
         yield Result(f"training at batch {batch_size}, photos/s", plainly, rate)

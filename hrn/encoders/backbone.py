@@ -1,23 +1,38 @@
-"""Any timm model, from pixels to a map and from the map to features."""
+"""Any timm model, or the image tower of an open_clip model, from pixels to features."""
 
 import hashlib
 import inspect
 import json
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from threading import Lock
+from typing import Annotated, Any, Self
 
+import numpy as np
 import timm
 import torch
+from pydantic import Field, TypeAdapter
 from torch import Tensor, nn
 
-from hrn.config import Config
+from hrn import devices
+from hrn.encoders import clip
+from hrn.encoders.encoder import Extraction, Schedule
 from hrn.errors import HrnError, unknown
+from hrn.images.loading import DECODING_THREADS
 from hrn.images.preprocessing import View
 
 _PATCH_WEIGHT = 0.5
 """How much the mean patch token counts beside the class token."""
+_GPU_BATCH = 64
+_CPU_PIXELS = 400_000
+"""A core's batch: small enough for its cache, and large enough to repay reading the weights."""
+_MOST_CPU_WORKERS = 8
+_gpu = Lock()
+
+_Size = Annotated[int, Field(ge=1, le=4096)]
+_Colour = Annotated[list[float], Field(min_length=3, max_length=3)]
 
 
 @dataclass(frozen=True)
@@ -26,39 +41,114 @@ class BackboneSpec:
 
     architecture: str
     arguments: dict[str, Any]
-    mean: list[float]
-    std: list[float]
-    size: int
-    resize: int
+    mean: _Colour
+    std: _Colour
+    size: _Size
+    resize: _Size
     """The side that a photo is resized to, before the centre `size` pixels are cut."""
-    width: int
+    width: Annotated[int, Field(ge=1, le=2**14)]
     """The length of `Backbone.pool`'s vector."""
-    channels: int
+    channels: Annotated[int, Field(ge=1, le=2**13)]
     """The depth of the last map."""
 
 
 class Backbone(nn.Module):
-    """A timm model with its preprocessing. Pixels are [B, 3, size, size], in 0 to 255."""
+    """A timm model with its normalisation. Pixels are [B, 3, size, size], in 0 to 255."""
 
     mean: Tensor
     std: Tensor
+    _threads_per_worker = 1
 
     def __init__(self, model: Any, spec: BackboneSpec) -> None:
         super().__init__()
         self.model = model
         self.spec = spec
         self.view = View(spec.size, spec.resize)
+        self.width = spec.width
+        self._digest: bytes | None = None
         for name, values in (("mean", spec.mean), ("std", spec.std)):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    def to_device(self, device: torch.device) -> Self:
+        """Move to `device`, in the form that is fastest there."""
+        if device.type == "cpu" and devices.fast_dtype(device) == torch.bfloat16:
+            # On a CPU, plain products in bf16 take half the time of torch's fused attention.
+            for module in self.modules():
+                if hasattr(module, "fused_attn"):
+                    module.fused_attn = False  # type: ignore[assignment]
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, pixels: Tensor) -> Tensor:
         """The last map: [B, F, H, W] from a convolutional model, [B, T, F] from a ViT."""
-        normalised = (pixels - self.mean) / self.std
-        return self.model.forward_features(normalised)
+        return self.model.forward_features((pixels - self.mean) / self.std)
 
     def pool(self, feature_map: Tensor) -> Tensor:
         """[B, width] the model's own pooling; beside a class token, the mean patch token too."""
         return _pool(self.model, feature_map)
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        """[B, width] float32 features, computed in the device's fast precision."""
+        with devices.autocast(pixels.device):
+            return self.pool(self(pixels)).float()
+
+    @property
+    def attends(self) -> bool:
+        """Whether this is a plain ViT, whose class token's attention shows the subject."""
+        model = self.model
+        return (
+            type(model) is timm.models.VisionTransformer
+            and model.has_class_token
+            and len(model.blocks) > 1
+        )
+
+    def look(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Features [B, width], and the last block's attention [B, H, W] if the model `attends`."""
+        if not self.attends:
+            return self.pool(self(pixels)), None
+        last, [(patches, prefix)] = self.model.forward_intermediates(
+            (pixels - self.mean) / self.std, [-2], return_prefix_tokens=True, output_fmt="NLC"
+        )
+        block = self.model.blocks[-1]
+        tokens = block.norm1(torch.cat([prefix[:, :1], patches], dim=1))
+        queries, keys, _ = (
+            block.attn.qkv(tokens).unflatten(2, (3, block.attn.num_heads, -1)).unbind(2)
+        )
+        logits = (block.attn.q_norm(queries[:, :1]) * block.attn.k_norm(keys[:, 1:])).sum(dim=3)
+        attention = (block.attn.scale * logits.float()).softmax(dim=1).mean(dim=2)
+        return self.pool(last), attention.unflatten(1, (math.isqrt(patches.shape[1]), -1))
+
+    @torch.no_grad()
+    def extract(self, pictures: Sequence[np.ndarray]) -> Extraction:
+        on_cpu = self.device.type == "cpu"
+        if on_cpu:
+            torch.set_num_threads(self._threads_per_worker)
+        pixels = devices.as_pixels(pictures, self.device)
+        alone: AbstractContextManager = nullcontext() if on_cpu else _gpu
+        with alone, devices.autocast(self.device):
+            features, attention = self.look(pixels)
+        return Extraction(
+            features.float().cpu().numpy(), None if attention is None else attention.cpu().numpy()
+        )
+
+    @contextmanager
+    def scheduled(self) -> Iterator[Schedule]:
+        """A core that takes a few photos from file to features on its own keeps them in its cache
+        and waits for no other, which beats splitting each product among the cores."""
+        if self.device.type != "cpu":
+            yield Schedule(_GPU_BATCH, DECODING_THREADS)
+            return
+        threads = torch.get_num_threads()
+        workers = min(threads, _MOST_CPU_WORKERS)
+        Backbone._threads_per_worker = threads // workers
+        try:
+            yield Schedule(min(_GPU_BATCH, max(2, _CPU_PIXELS // self.view.size**2)), workers)
+        finally:
+            torch.set_num_threads(threads)
 
     def as_image(self, feature_map: Tensor) -> Tensor:
         """[B, F, H, W] from a map in any of timm's layouts."""
@@ -68,59 +158,123 @@ class Backbone(nn.Module):
         channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
         return feature_map.permute(0, 3, 1, 2) if channels_last else feature_map
 
-    def to_device(self, device: torch.device) -> Self:
-        """Move to `device`, in the form that is fastest there."""
-        if device.type == "cpu":
-            # On a CPU, plain products in bf16 take half the time of torch's fused attention.
-            for module in self.modules():
-                if hasattr(module, "fused_attn"):
-                    module.fused_attn = False  # type: ignore[assignment]
-        return self.to(device)
+    @property
+    def key(self) -> bytes:
+        """A digest of the spec, all the weights and the precision."""
+        if self._digest is None:
+            digest = hashlib.sha256(repr(self.spec).encode())
+            for tensor in self.weights():
+                digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
+            self._digest = digest.digest()
+        return self._digest + str(devices.fast_dtype(self.device)).encode()
 
-    def digest(self) -> str:
-        """A name for these weights and this preprocessing, from a sample of every tensor."""
-        digest = hashlib.blake2b(repr(self.spec).encode(), digest_size=8)
-        tensors = self.model.state_dict().values()
-        samples = torch.cat([tensor.flatten()[:64].float() for tensor in tensors])
-        digest.update(samples.cpu().numpy().tobytes())
-        return digest.hexdigest()
+    def weights(self) -> list[Tensor]:
+        """All the tensors on which the features depend."""
+        return list(self.model.state_dict().values())
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:  # the weights are about to change
+            self._digest = None
+        return super().train(mode)
 
 
-def pretrained_backbone(config: Config) -> Backbone:
-    """The backbone that `config` names, with its published weights."""
-    name, size = config.backbone, config.image_size
-    try:
+def pretrained_backbone(name: str, size: int, drop_path: float = 0.0) -> Backbone:
+    """The backbone with this name, with its published weights, for pictures of `size` pixels."""
+    with _loading(name):
         architecture, arguments = _identify(name)
         arguments |= {"num_classes": 0} | _size_argument(architecture, size)
-        regularisation: dict[str, Any] = {"drop_path_rate": config.drop_path or None}
-        model: Any = timm.create_model(name, pretrained=True, **arguments, **regularisation)
+        regularised: dict[str, Any] = arguments | (
+            {"drop_path_rate": drop_path} if drop_path else {}
+        )
+        if clip.is_clip(name):
+            model, data = clip.image_tower(name, architecture, regularised)
+        else:
+            model = timm.create_model(name, pretrained=True, **regularised)
+            data = timm.data.resolve_model_data_config(model)
+    try:
+        with torch.no_grad():
+            feature_map = model.eval().forward_features(torch.zeros(1, 3, size, size))
+            if not isinstance(feature_map, Tensor) or feature_map.shape[1] <= 2:
+                raise HrnError(
+                    f"'{name}' gives no single feature map, which heat maps need. Choose another "
+                    "--backbone."
+                )
+            width = _pool(model, feature_map).shape[1]
+    except (AssertionError, RuntimeError) as error:
+        raise HrnError(f"'{name}' cannot take --image-size {size}: {error}") from error
+    mean, std = list(data["mean"]), list(data["std"])
+    spec = BackboneSpec(architecture, arguments, mean, std, size, size, width, model.num_features)
+    return Backbone(model, spec)
+
+
+def usable_size(name: str, wanted: int) -> int:
+    """`wanted` if the backbone takes pictures of that size, and else the size it was built for."""
+    with _loading(name):
+        architecture, arguments = _identify(name)
+        try:
+            with torch.device("meta"):
+                sized: dict[str, Any] = arguments | _size_argument(architecture, wanted)
+                model: Any = timm.create_model(architecture, **sized).eval()
+                model(torch.zeros(1, 3, wanted, wanted))
+        except (AssertionError, RuntimeError):
+            published: Any = timm.get_pretrained_cfg(architecture)
+            return clip.image_size(name) if clip.is_clip(name) else published.input_size[-1]
+    return wanted
+
+
+def stored_backbone(described: dict[str, Any], weights: dict[str, Tensor]) -> Backbone:
+    """A backbone from a model file. Its description is checked before anything is built."""
+    spec = TypeAdapter(BackboneSpec).validate_python(described)
+    if spec.architecture not in timm.list_models():
+        raise ValueError(f"timm has no architecture '{spec.architecture[:80]}'")
+    for name, value in spec.arguments.items():
+        _check_argument(name, value, spec.size, len(weights))
+    with torch.device("meta"):  # drawing random weights would take longer than predicting
+        model = timm.create_model(spec.architecture, **spec.arguments)
+    unstored = any(name not in weights for name, _ in model.named_buffers())
+    model.load_state_dict(weights, assign=True)
+    if spec.channels != model.num_features:
+        raise ValueError("its backbone has another width than it says")
+    if unstored:  # now that the weights have vouched for its size
+        model = timm.create_model(spec.architecture, **spec.arguments)
+        model.load_state_dict(weights, assign=True)
+    return Backbone(model, spec)
+
+
+def _check_argument(name: str, value: Any, size: int, tensors: int) -> None:
+    """Refuse what would make timm read a file or an address, or build more than the file holds."""
+    if isinstance(value, dict):
+        for inner, part in value.items():
+            _check_argument(inner, part, size, tensors)
+    elif isinstance(value, list) and len(value) <= tensors:
+        for part in value:
+            _check_argument(name, part, size, tensors)
+    elif isinstance(value, int | float):
+        counts_layers = any(word in name for word in ("depth", "layer", "block", "repeat"))
+        if abs(value) > (size if name == "img_size" else tensors if counts_layers else 2**16):
+            raise ValueError(f"its backbone's {name[:80]} is too large")
+    elif value is not None and not (
+        (isinstance(value, str) and value.replace("-", "").replace("_", "").isalnum())
+        or value == ""
+    ):
+        raise ValueError(f"its backbone's {name[:80]} is no plain value")
+    if any(word in name for word in ("pretrained", "checkpoint_path", "cache", "device")):
+        raise ValueError(f"its backbone has the argument '{name[:80]}'")
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except TypeError as error:
+        raise HrnError(
+            f"Cannot build the backbone '{name}' with these settings: {error}"
+        ) from error
     except (OSError, RuntimeError, ValueError) as error:
         raise HrnError(
             f"Cannot load the backbone '{name}': {error}\nIts first use needs a connection to "
             "the Hugging Face hub. A folder with its files works too: --backbone local-dir:FOLDER."
         ) from error
-    try:
-        with torch.no_grad():
-            feature_map = model.eval().forward_features(torch.zeros(1, 3, size, size))
-            width = _pool(model, feature_map).shape[1]
-    except (AssertionError, RuntimeError) as error:
-        raise HrnError(f"'{name}' cannot take --image-size {size}: {error}") from error
-    data = timm.data.resolve_model_data_config(model)
-    mean, std, resize = list(data["mean"]), list(data["std"]), size
-    if config.spatial:
-        mean, std, resize = [0.5] * 3, [0.5] * 3, round(size * 550 / 448)
-    spec = BackboneSpec(architecture, arguments, mean, std, size, resize, width, model.num_features)
-    return Backbone(model, spec)
-
-
-def stored_backbone(spec: BackboneSpec, weights: dict[str, Tensor]) -> Backbone:
-    """A backbone from a model file."""
-    with torch.device("meta"):  # drawing random weights would take longer than predicting
-        model = timm.create_model(spec.architecture, **spec.arguments)
-    if any(name not in weights for name, _ in model.named_buffers()):
-        model = timm.create_model(spec.architecture, **spec.arguments)
-    model.load_state_dict(weights, assign=True)
-    return Backbone(model.eval(), spec)
 
 
 def _pool(model: Any, feature_map: Tensor) -> Tensor:
@@ -133,16 +287,19 @@ def _pool(model: Any, feature_map: Tensor) -> Tensor:
 
 def _identify(name: str) -> tuple[str, dict[str, Any]]:
     """A backbone's architecture, and the arguments that its publisher built it with."""
-    source, place = timm.models.parse_model_name(name)
-    if source == "hf-hub":
-        _, architecture, arguments = timm.models.load_model_config_from_hf(place)
-        return architecture, arguments
-    if source == "local-dir":
-        published = json.loads((Path(place) / "config.json").read_bytes())
-        return published["architecture"], published.get("model_args", {})
-    if not timm.is_model(name):
-        raise unknown("backbone", name, timm.list_pretrained())
-    return timm.models.get_arch_name(name), {}
+    if clip.is_clip(name):
+        return clip.architecture(name)
+    if timm.models.parse_model_name(name)[0] is None:
+        if not timm.is_model(name):
+            raise unknown("backbone", name, timm.list_pretrained())
+        return timm.models.get_arch_name(name), {}
+    published = json.loads(clip.published_file(name, "config.json").read_bytes())
+    if "architecture" not in published:
+        raise HrnError(
+            f"The config.json of '{name}' names no timm architecture; it may be for the "
+            "transformers library. Use timm's copy of the model."
+        )
+    return published["architecture"], published.get("model_args", {})
 
 
 def _size_argument(architecture: str, size: int) -> dict[str, int]:

@@ -1,61 +1,113 @@
-"""Features on disk, found again by the photo's content.
+"""The feature store: one SQLite file of vectors by key, which every command and process shares.
 
-The cache is a folder of shards that are written once and named by their checksum. Runs can
-therefore share it without locks, and a damaged shard is noticed and computed again.
+It can always be computed again, so a store that is damaged or cannot be written only costs time.
 """
 
+import os
+import sqlite3
+import time
 import zlib
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from threading import Lock
 
 import numpy as np
 
-from hrn import progress
-from hrn.files import cache_dir, replacing
+from hrn.errors import HrnError
+from hrn.files import cache_dir
+from hrn.progress import log
+
+DEFAULT_GIGABYTES = 10
+
+_SCHEMA = """
+    PRAGMA page_size = 16384;
+    PRAGMA journal_mode = TRUNCATE;
+    PRAGMA synchronous = OFF;
+    CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, used INT, checksum INT, vector BLOB);
+    CREATE INDEX IF NOT EXISTS by_use ON vectors (used);
+"""
+_SECONDS_PER_USE = 3600
+"""Reading a vector renews it at most this often, so that most reads write nothing."""
+_lock = Lock()  # SQLite would make a process's threads poll for each other
 
 
-class FeatureCache:
-    """The features of one backbone, preprocessing and precision, which `name` stands for."""
+class FeatureStore:
+    """float32 vectors by key. Past `HRN_CACHE_GB`, the least recently used are dropped."""
 
-    def __init__(self, name: str, width: int) -> None:
-        self.folder = cache_dir() / "features" / name
-        self._record = np.dtype([("key", "V16"), ("features", np.float16, (width,))])
-        self._writable = True
-
-    def fill(self, keys: list[bytes], features: np.ndarray) -> np.ndarray:
-        """Copy what is cached for distinct `keys` into `features`; return the rows not found."""
-        wanted = {key: row for row, key in enumerate(keys)}
-        for path in sorted(self.folder.glob("[!.]*.shard")):
-            if not wanted:
-                break
-            shard = self._read(path, wanted)
-            rows = np.array([wanted.pop(key, -1) for key in shard["key"].tolist()], dtype=int)
-            features[rows[rows >= 0]] = shard["features"][rows >= 0]
-        return np.fromiter(wanted.values(), dtype=np.int64)
-
-    def add(self, keys: list[bytes], features: np.ndarray) -> None:
-        """Keep `features` [P, F]. A cache that cannot be written only costs time."""
-        if not self._writable:
-            return
-        shard = np.empty(len(keys), self._record)
-        shard["key"], shard["features"] = keys, features
-        name = f"{keys[0].hex()}-{zlib.crc32(shard.data):08x}.shard"
+    def __init__(self) -> None:
+        self.path = cache_dir() / "features.sqlite"
+        self._usable = True
+        cap = os.environ.get("HRN_CACHE_GB") or DEFAULT_GIGABYTES
         try:
-            with replacing(self.folder / name) as partial:
-                partial.write_bytes(shard.tobytes())
-        except OSError as error:
-            self._writable = False
-            progress.log.warning(f"Features are not being cached ({error}). Set HRN_CACHE_DIR.")
+            self._most_bytes = float(cap) * 2**30
+        except ValueError:
+            raise HrnError(f"HRN_CACHE_GB is a number of gigabytes, not '{cap}'.") from None
 
-    def _read(self, path: Path, wanted: dict[bytes, int]) -> np.ndarray:
-        """A shard's records; none if it is damaged or holds nothing that is wanted."""
-        nothing = np.empty(0, self._record)
-        with suppress(OSError, ValueError):
-            shard = np.memmap(path, self._record, mode="r")
-            if wanted.keys().isdisjoint(shard["key"].tolist()):
-                return nothing
-            if path.stem.endswith(f"{zlib.crc32(shard.data):08x}"):
-                return shard
-        with suppress(OSError):
-            path.unlink()
-        return nothing
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
+        """The vectors that are stored whole, by key."""
+        rows, now, marks = [], int(time.time()), ",".join("?" * len(keys))
+        with self._transaction() as store:
+            rows = store.execute(f"SELECT * FROM vectors WHERE key IN ({marks})", keys).fetchall()
+            stale = [(now, key) for key, used, *_ in rows if used < now - _SECONDS_PER_USE]
+            store.executemany("UPDATE vectors SET used = ? WHERE key = ?", stale)
+        return {
+            key: np.frombuffer(vector, np.float32)
+            for key, _, checksum, vector in rows
+            if isinstance(vector, bytes) and zlib.crc32(key + vector) == checksum
+        }
+
+    def put(self, vectors: Mapping[bytes, np.ndarray]) -> None:
+        blobs = {key: vector.astype(np.float32).tobytes() for key, vector in vectors.items()}
+        rows = [
+            (key, int(time.time()), zlib.crc32(key + blob), blob) for key, blob in blobs.items()
+        ]
+        with self._transaction() as store:
+            store.executemany("REPLACE INTO vectors VALUES (?, ?, ?, ?)", rows)
+            oldest = "SELECT rowid FROM vectors ORDER BY used, rowid LIMIT 64"
+            while _bytes_in_use(store) > self._most_bytes:
+                if not store.execute(f"DELETE FROM vectors WHERE rowid IN ({oldest})").rowcount:
+                    break
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """A connection whose failures are swallowed; one to an empty store after the first."""
+        with _lock, closing(self._connect()) as store:
+            try:
+                with store:
+                    yield store
+            except sqlite3.Error as error:
+                self._recover(error)
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._usable:
+            try:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                return _with_schema(sqlite3.connect(self.path, timeout=60))
+            except (OSError, sqlite3.Error) as error:
+                self._recover(error)
+        return _with_schema(sqlite3.connect(":memory:"))
+
+    def _recover(self, error: Exception) -> None:
+        damaged = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORR", "SQLITE_NOTA"))
+        if damaged and os.access(self.path.parent, os.W_OK):
+            self.path.unlink(missing_ok=True)
+        else:
+            self._usable = False
+            log.warning(f"Features are not being cached ({error}). Set HRN_CACHE_DIR.")
+
+
+def _with_schema(store: sqlite3.Connection) -> sqlite3.Connection:
+    try:
+        store.executescript(_SCHEMA)
+    except sqlite3.Error:
+        store.close()
+        raise
+    return store
+
+
+def _bytes_in_use(store: sqlite3.Connection) -> int:
+    pages, free, size = (
+        store.execute(f"PRAGMA {name}").fetchone()[0]
+        for name in ("page_count", "freelist_count", "page_size")
+    )
+    return (pages - free) * size

@@ -10,7 +10,7 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from hrn.metrics.paths import Paths, best_paths
-from hrn.models.calibration import Calibration, likeness
+from hrn.models.calibration import Calibration, similarity
 from hrn.models.head import Head
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.tree_index import TreeIndex
@@ -28,7 +28,7 @@ class HeldOutOutputs(NamedTuple):
 
     evidence: Tensor
     """[T, N]"""
-    likeness: Tensor
+    similarity: Tensor
     """[T, C]"""
     labels: Tensor
     """[T] nodes at any level."""
@@ -39,29 +39,30 @@ def held_out_outputs(
     head: Head, prototypes: Tensor, features: Tensor, labels: Tensor
 ) -> HeldOutOutputs:
     evidence = head.method.evidence(head(features))
-    return HeldOutOutputs(evidence.cpu(), likeness(head.neck(features), prototypes).cpu(), labels)
+    return HeldOutOutputs(evidence.cpu(), similarity(head.neck(features), prototypes).cpu(), labels)
 
 
 def calibrate(
-    tree: Taxonomy, prototypes: Tensor, rehearsals: list[HeldOutOutputs], complete: bool
-) -> tuple[Calibration, Tensor, Tensor]:
-    """The calibration; then the scores [T, L] of leaf-labelled trials, and which were right."""
+    tree: Taxonomy, prototypes: Tensor, outputs: list[HeldOutOutputs], complete: bool
+) -> Calibration:
+    """The calibration that fits these out-of-fold outputs."""
     calibration = Calibration(len(tree.levels), prototypes.cpu())
-    if not rehearsals:
-        nothing = torch.zeros(0, len(tree.levels))
-        return calibration, nothing, nothing.bool()
+    if not outputs:
+        return calibration
     index = TreeIndex(tree)
-    held = HeldOutOutputs(*map(torch.cat, zip(*rehearsals, strict=True)))
-    familiarity, at_leaf = held.likeness.amax(dim=1), index.leaf_column[held.labels] >= 0
+    held = HeldOutOutputs(*map(torch.cat, zip(*outputs, strict=True)))
+    familiarity, at_leaf = held.similarity.amax(dim=1), index.leaf_column[held.labels] >= 0
     if at_leaf.sum() >= _FEWEST_FOR_GATES:
-        _fit_gates(calibration, index, held.likeness[at_leaf], held.labels[at_leaf])
+        _fit_gates(calibration, index, held.similarity[at_leaf], held.labels[at_leaf])
 
     def predicted() -> Paths:
         return best_paths(tree, calibration(index, held.evidence, familiarity).numpy())
 
     _fit_softmax(calibration, index, held, torch.from_numpy(predicted().nodes), complete)
     nodes, scores = map(torch.from_numpy, predicted())
-    return calibration, scores[at_leaf], (nodes == index.ancestors[held.labels])[at_leaf]
+    calibration.held_out_scores = scores[at_leaf]
+    calibration.held_out_right = (nodes == index.ancestors[held.labels])[at_leaf]
+    return calibration
 
 
 def _fit_gates(calibration: Calibration, index: TreeIndex, cosines: Tensor, labels: Tensor) -> None:
@@ -95,7 +96,7 @@ def _fit_softmax(
     calibration: Calibration, index: TreeIndex, held: HeldOutOutputs, nodes: Tensor, complete: bool
 ) -> None:
     """Make the probabilities of the predicted `nodes` [T, L] match how often they are right."""
-    truth, familiarity = index.ancestors[held.labels], held.likeness.amax(dim=1)
+    truth, familiarity = index.ancestors[held.labels], held.similarity.amax(dim=1)
     judged = (truth != ROOT) & (nodes != ROOT)
     # As in Platt scaling, a few trials without a mistake do not prove certainty.
     doubt = 1 / (len(truth) + 2)
@@ -104,8 +105,12 @@ def _fit_softmax(
 
     def settings() -> dict[str, Tensor]:
         unlisted = torch.tensor(IMPOSSIBLE) if complete else 3 * free[1]
-        sharpness, among_siblings = free[[0, 2]].clamp(-4, 4).exp()
-        return {"sharpness": sharpness, "sibling_sharpness": among_siblings, "unlisted": unlisted}
+        inverse_temperature, among_siblings = free[[0, 2]].clamp(-4, 4).exp()
+        return {
+            "inverse_temperature": inverse_temperature,
+            "sibling_scale": among_siblings,
+            "unlisted": unlisted,
+        }
 
     def loss() -> Tensor:
         every = functional_call(calibration, settings(), (index, held.evidence, familiarity))

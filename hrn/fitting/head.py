@@ -1,30 +1,28 @@
 """Fitting a head on fixed features: infer leaves, shape the neck, train the method."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hrn import devices
-from hrn.config import Config
-from hrn.data.collection import Collection
-from hrn.fitting.loop import History, train_epochs
+from hrn.config import HeadSettings
+from hrn.fitting.loop import Checkpoints, FeatureSource, History, train_epochs
 from hrn.fitting.self_training import fit_whitening, infer_leaves
 from hrn.fitting.whitening import PCA, shape_neck
 from hrn.models.head import Head, Neck
 from hrn.models.prototypes import leaf_prototypes
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import Taxonomy
-from hrn.training.checkpoint import Checkpoint
-from hrn.training.sources import FeatureSource
 
 
 class FittedHead(NamedTuple):
     head: Head
-    targets: PseudoLabels
+    pseudo_labels: PseudoLabels
     history: History
 
 
@@ -36,31 +34,32 @@ class HeadFitter:
     features: Tensor
     """[P, F] on the CPU."""
     labels: Tensor
-    """[P] int64."""
-    complete: bool
-    config: Config
-    device: torch.device
-
-    @classmethod
-    def of(cls, train: Collection, features: Tensor, config: Config, device: torch.device) -> Self:
-        labels = torch.from_numpy(train.nodes)
-        return cls(train.tree, features, labels, train.complete, config, device)
+    """[P] int64 nodes at any level, or `ROOT`."""
+    complete: bool = False
+    """Whether the tree lists every leaf that a photo can show."""
+    config: HeadSettings = field(default_factory=HeadSettings)
+    device: torch.device = devices.CPU
 
     @cached_property
-    def space(self) -> PCA:
+    def pca(self) -> PCA:
         return PCA.of(self.features)
 
     @cached_property
     def source(self) -> FeatureSource:
         return FeatureSource(self.features, self.device)
 
-    def targets(self, rows: Tensor) -> PseudoLabels:
-        """What the photos at `rows` teach. The others teach nothing, not even by their looks."""
+    def pseudo_labels(
+        self, rows: Tensor | None = None, start: PseudoLabels | None = None
+    ) -> PseudoLabels:
+        """What the photos at `rows`, or all, teach. The others teach nothing, not even by looks."""
+        rows = torch.arange(len(self.labels)) if rows is None else rows
         labels = PseudoLabels.as_given(self.labels).only(rows).given
         if not self.config.self_training:
             return PseudoLabels.as_given(labels)
         shrinkage = self.config.self_training_shrinkage
-        return infer_leaves(self.tree, self.space.points, labels, rows, self.complete, shrinkage)
+        return infer_leaves(
+            self.tree, self.pca.points, labels, rows, self.complete, shrinkage, start
+        )
 
     @torch.no_grad()
     def prototypes(self, head: Head, targets: PseudoLabels) -> Tensor:
@@ -68,23 +67,35 @@ class HeadFitter:
         index, labels = head.method.index, targets.likeliest
         return leaf_prototypes(index, lambda rows: head.neck(self.source[rows]), labels)
 
-    def fit(self, rows: Tensor, checkpoint: Checkpoint | None = None) -> FittedHead:
-        return self.learn(self.targets(rows), checkpoint)
+    def fit(
+        self, start: FittedHead | None = None, checkpoint: Checkpoints | None = None
+    ) -> FittedHead:
+        """A head for all the photos. `start` is an earlier fit to them, with the same tree."""
+        targets = self.pseudo_labels(start=start.pseudo_labels if start else None)
+        return self.learn(targets, checkpoint, start=start.head if start else None)
 
     def learn(
-        self, targets: PseudoLabels, checkpoint: Checkpoint | None = None, rough: bool = False
+        self,
+        targets: PseudoLabels,
+        checkpoint: Checkpoints | None = None,
+        rough: bool = False,
+        start: Head | None = None,
     ) -> FittedHead:
         """A `rough` fit, for a head that is not kept, is quicker and a little less exact."""
-        torch.manual_seed(self.config.seed)
-        head = Head(self.tree, self.features.shape[1], self.config).to(self.device)
-        assert isinstance(head.neck, Neck)
-        gaussians = fit_whitening(self.tree, self.space.points, targets, self.config.shrinkage)
-        shape_neck(head.neck, self.space, gaussians)
-        with torch.no_grad():
-            head.method.prepare(lambda some: head.neck(self.source[some]), targets)
+        head = self._at_prototypes(targets) if start is None else deepcopy(start)
         teaching = targets.teaching_rows(self.tree, head.method.leaves_only)
         with devices.rough_products(self.device) if rough else nullcontext():
             history = train_epochs(
                 head, self.source, teaching, targets, self.config, checkpoint=checkpoint
             )
         return FittedHead(head, targets, history)
+
+    @torch.no_grad()
+    def _at_prototypes(self, targets: PseudoLabels) -> Head:
+        with devices.seeded(self.config.seed, self.device):
+            head = Head(self.tree, self.features.shape[1], self.config).to(self.device)
+            assert isinstance(head.neck, Neck)
+            whitening = fit_whitening(self.tree, self.pca.points, targets, self.config.shrinkage)
+            shape_neck(head.neck, self.pca, whitening)
+            head.method.prepare(lambda some: head.neck(self.source[some]), targets)
+        return head

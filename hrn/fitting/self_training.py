@@ -1,25 +1,30 @@
 """Inferring the leaves of coarse-labelled and unlabelled photos, within their label's subtree."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hrn.config import Config
-from hrn.fitting.unlisted import Surroundings, chance_listed
+from hrn.config import HeadSettings
+from hrn.fitting.unlisted import Neighbourhoods, chance_listed
 from hrn.fitting.whitening import Whitening
 from hrn.models.pseudo_labels import CANDIDATES, PseudoLabels
 from hrn.taxonomy import Taxonomy, coarse_groups
 
 ROUNDS = 6
-SHARPNESS = 25.0
+INVERSE_TEMPERATURE = 25.0
 """Cosines to the leaves' means are multiplied by this before the softmax."""
 BALANCE = 0.8
 """How firmly a leaf's share of the inferred photos is pulled towards its share of the labels."""
 
+_WARM_ROUNDS = 2
 _MOST_IN_POOL = 2048
+_SHRINKAGE = HeadSettings().self_training_shrinkage
+
+Prior = Callable[[Tensor, Tensor], Tensor]
+"""From positions of photos [n] and of leaves [c] to logits [n, c] that are known beforehand."""
 
 
 class _Pool(NamedTuple):
@@ -37,7 +42,7 @@ def fit_whitening(
     tree: Taxonomy,
     points: Tensor,
     targets: PseudoLabels,
-    shrinkage: float = Config.self_training_shrinkage,
+    shrinkage: float = _SHRINKAGE,
 ) -> Whitening:
     """The leaves' Whitening, from given leaf labels and each other photo's likeliest leaf.
 
@@ -55,35 +60,47 @@ def infer_leaves(
     labels: Tensor,
     rows: Tensor,
     complete: bool,
-    shrinkage: float = Config.self_training_shrinkage,
+    shrinkage: float = _SHRINKAGE,
+    start: PseudoLabels | None = None,
+    prior: Prior | None = None,
 ) -> PseudoLabels:
     """PseudoLabels for the photos at `rows`, by expectation-maximisation on `points` [P, D].
 
     `labels` [P] are `ROOT` outside `rows`. Unless the tree is `complete` and every leaf has a
-    label, a photo that looks like none of the labelled leaves keeps its coarse label.
+    label, a photo that looks like none of the labelled leaves keeps its coarse label. From
+    `start`, the pseudo-labels of an earlier fit to the same photos, fewer rounds are needed.
     """
     targets, leaves = PseudoLabels.as_given(labels), torch.from_numpy(tree.leaves)
     pools = list(_pools(tree, labels.numpy(), rows.numpy()))
     listed = [torch.ones(len(pool.rows)) for pool in pools]
-    for round_number in range(ROUNDS if pools else 0):
-        gaussians = fit_whitening(tree, points, targets, shrinkage)
-        if round_number == 0:
-            label_counts = gaussians.counts
+    label_counts = (
+        labels[tree.at_leaf(labels.numpy())].bincount(minlength=len(tree))[leaves].float()
+    )
+    if start is not None:
+        for pool in pools:
+            targets.leaves[pool.rows, 0] = best = start.leaves[pool.rows, 0]
+            allowed = torch.isin(best, leaves[pool.columns])
+            targets.weights[pool.rows, 0] = start.weights[pool.rows, 0] * allowed
+    for _ in range((_WARM_ROUNDS if start else ROUNDS) if pools else 0):
+        whitening = fit_whitening(tree, points, targets, shrinkage)
         if not (complete and label_counts.all()):
-            listed = chance_listed([_surroundings(pool, points, gaussians) for pool in pools])
-        means = gaussians.directions(gaussians.means)
+            listed = chance_listed([_neighbourhoods(pool, points, whitening) for pool in pools])
+        means = whitening.directions(whitening.means)
         for pool, chance in zip(pools, listed, strict=True):
-            cosines = gaussians.directions(points[pool.rows]) @ means[pool.columns].T
-            shares = _balanced(SHARPNESS * cosines, label_counts[pool.columns], chance)
+            cosines = whitening.directions(points[pool.rows]) @ means[pool.columns].T
+            logits = INVERSE_TEMPERATURE * cosines + (
+                prior(pool.rows, pool.columns) if prior else 0
+            )
+            shares = _balanced(logits, label_counts[pool.columns], chance)
             weights, best = shares.topk(min(CANDIDATES, len(pool.columns)), dim=1)
             targets.leaves[pool.rows, : best.shape[1]] = leaves[pool.columns[best]]
             targets.weights[pool.rows, : best.shape[1]] = weights * chance[:, None]
     return targets
 
 
-def _surroundings(pool: _Pool, points: Tensor, gaussians: Whitening) -> Surroundings:
-    coarse, known = (gaussians.directions(points[rows]) for rows in (pool.rows, pool.known))
-    return Surroundings.of(coarse, known)
+def _neighbourhoods(pool: _Pool, points: Tensor, whitening: Whitening) -> Neighbourhoods:
+    coarse, known = (whitening.directions(points[rows]) for rows in (pool.rows, pool.known))
+    return Neighbourhoods.of(coarse, known)
 
 
 def _balanced(logits: Tensor, label_counts: Tensor, weights: Tensor) -> Tensor:

@@ -8,14 +8,15 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from timm.optim import create_optimizer_v2
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from hrn import devices, distributed
-from hrn.config import Config
+from hrn.config import Optimisation
+from hrn.encoders.backbone import Backbone
 from hrn.models.head import Head
 from hrn.models.losses import masked_mean
-from hrn.models.network import Network
 from hrn.taxonomy import ROOT
 
 PHOTOS_THAT_REPAY_COMPILING = 150_000
@@ -23,24 +24,19 @@ PHOTOS_THAT_REPAY_COMPILING = 150_000
 Augment = Callable[[Tensor], Tensor]
 
 
-def head_of(model: Head | Network) -> Head:
-    return model.head if isinstance(model, Network) else model
+class Network(nn.Module):
+    """A head, on a backbone if that is trained too. From a batch to its loss."""
 
-
-class Objective(nn.Module):
-    """From a batch to its loss. The model is a head on features, or a whole network on pixels."""
-
-    def __init__(self, model: Head | Network, augment: Augment) -> None:
+    def __init__(self, head: Head, backbone: Backbone | None, augment: Augment) -> None:
         super().__init__()
-        self.model = model
-        self.augment = augment
+        self.backbone, self.head, self.augment = backbone, head, augment
 
     def forward(self, inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and the share of labelled photos whose likeliest node agrees with the label."""
-        head, features = head_of(self.model), self.augment(inputs)
-        if isinstance(self.model, Network):
-            features = distributed.whole_batch(self.model.embed(features), len(labels))
-        method, outputs = head.method, head(features)
+        features = self.augment(inputs)
+        if self.backbone is not None:
+            features = distributed.whole_batch(self.backbone.embed(features), len(labels))
+        method, outputs = self.head.method, self.head(features)
         likeliest = method.evidence(outputs.detach()).argmax(dim=1, keepdim=True)
         agrees = method.index.under(labels).gather(1, likeliest)[:, 0]
         return method.loss(outputs, labels), masked_mean(agrees.float(), labels != ROOT)
@@ -49,19 +45,17 @@ class Objective(nn.Module):
 class Step:
     """Call it with a batch. It never waits for the device; `take_totals` does."""
 
-    def __init__(
-        self, model: Head | Network, augment: Augment, config: Config, photos_to_see: int
-    ) -> None:
-        self.device = next(model.parameters()).device
-        whole = isinstance(model, Network)
+    def __init__(self, network: Network, config: Optimisation, photos_to_see: int) -> None:
+        self.device = next(network.parameters()).device
+        whole = network.backbone is not None
         shared = whole and distributed.world_size() > 1
         self._captures = devices.can_capture(self.device) and not shared
-        self._objective: nn.Module = Objective(model, augment)
+        self._objective: nn.Module = network
         if shared:
             self._objective = DistributedDataParallel(self._objective, find_unused_parameters=True)
         elif whole and photos_to_see >= PHOTOS_THAT_REPAY_COMPILING and _can_compile(self.device):
             self._objective.compile(dynamic=False)
-        self._optimizer = _optimizer(model, config, self.device if self._captures else None)
+        self._optimizer = _optimizer(network, config, self.device if self._captures else None)
         half = whole and devices.fast_dtype(self.device) == torch.float16
         self._scaler = torch.GradScaler(self.device.type, enabled=half)
         self._totals = torch.zeros(2, device=self.device)
@@ -99,11 +93,11 @@ class Step:
 
 
 def _optimizer(
-    model: Head | Network, config: Config, captured_on: torch.device | None
+    network: Network, config: Optimisation, captured_on: torch.device | None
 ) -> torch.optim.Optimizer:
-    parts: list[tuple[nn.Module, float]] = [(head_of(model), config.learning_rate)]
-    if isinstance(model, Network):
-        parts.append((model.backbone, config.backbone_rate))
+    parts: list[tuple[nn.Module, float]] = [(network.head, config.learning_rate)]
+    if network.backbone is not None:
+        parts.append((network.backbone, config.backbone_rate))
     groups = [
         {
             "params": list(part.parameters()),
@@ -113,10 +107,10 @@ def _optimizer(
         }
         for part, rate in parts
     ]
-    if config.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=0.9, weight_decay=config.weight_decay, fused=True)
-    return torch.optim.AdamW(
-        groups, weight_decay=config.weight_decay, fused=True, capturable=captured_on is not None
+    kind = {"sgd": "momentum"}.get(config.optimizer, config.optimizer)  # timm's "sgd" is Nesterov's
+    options: dict[str, Any] = {"capturable": True} if captured_on and kind == "adamw" else {}
+    return create_optimizer_v2(
+        groups, kind, weight_decay=config.weight_decay, fused=True, **options
     )
 
 

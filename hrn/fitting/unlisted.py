@@ -19,7 +19,7 @@ _FIRST_PRIOR = 0.1
 _ROUNDS = 10
 
 
-class Surroundings(NamedTuple):
+class Neighbourhoods(NamedTuple):
     """What lies around each of n photos that share a coarse label."""
 
     gaps: Tensor
@@ -37,7 +37,7 @@ class Surroundings(NamedTuple):
         return cls(gaps, among.topk(min(_NEIGHBOURS, len(coarse)), dim=1).indices, len(known))
 
 
-def chance_listed(pools: list[Surroundings]) -> list[Tensor]:
+def chance_listed(pools: list[Neighbourhoods]) -> list[Tensor]:
     """For each pool, [n] the chance that a photo shows a listed leaf."""
     chances, prior = [torch.ones(len(pool.gaps)) for pool in pools], torch.tensor(_FIRST_PRIOR)
     for _ in range(_ROUNDS):

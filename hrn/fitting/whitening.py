@@ -75,6 +75,6 @@ class Whitening(NamedTuple):
         return F.normalize(points @ self.whitener, dim=1)
 
 
-def shape_neck(neck: Neck, space: PCA, gaussians: Whitening) -> None:
-    neck.centre.copy_(space.centre)
-    neck.projection.copy_(space.axes @ gaussians.whitener)
+def shape_neck(neck: Neck, pca: PCA, whitening: Whitening) -> None:
+    neck.centre.copy_(pca.centre)
+    neck.projection.copy_(pca.axes @ whitening.whitener)

@@ -7,10 +7,11 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from hrn.graphs import gcn
-from hrn.models.graph_losses import SoftTriple, leaves_under, summed_cross_entropy
+from hrn.models.losses import leaves_under, summed_cross_entropy
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import ROOT
 
@@ -86,6 +87,34 @@ def train_gcn(
         yield Epoch(hidden.detach(), current, network.second)
         if settings.learned_share and epoch % settings.period == 0 and epoch < settings.epochs:
             current = gcn.blended(graph, rebuild(hidden.detach()), settings.learned_share)
+
+
+class SoftTriple(nn.Module):
+    """A triplet loss without triplets: each leaf has a few learned centres (Qian et al., 2019)."""
+
+    SCALE, GAMMA, DELTA, TAU = 20.0, 0.1, 0.01, 0.2
+
+    def __init__(self, width: int, leaves: int, centres: int = 2) -> None:
+        super().__init__()
+        bound = (leaves * centres) ** -0.5
+        self.centres = nn.Parameter(torch.empty(centres, leaves, width).uniform_(-bound, bound))
+
+    def forward(self, hidden: Tensor, columns: Tensor) -> Tensor:
+        """[B] the loss of each of `hidden` [B, D], whose leaves are at `columns` [B]."""
+        centres = F.normalize(self.centres, dim=2)
+        similarity = torch.einsum("bd,kcd->bkc", hidden, centres)
+        to_leaf = ((similarity / self.GAMMA).softmax(dim=1) * similarity).sum(dim=1)
+        margins = self.DELTA * F.one_hot(columns, centres.shape[1])
+        losses = F.cross_entropy(self.SCALE * (to_leaf - margins), columns, reduction="none")
+        return losses + self.TAU * _spread(centres)
+
+
+def _spread(centres: Tensor) -> Tensor:
+    """SoftTriple's R, which draws a leaf's unit `centres` [K, C, D] together."""
+    count, leaves, _ = centres.shape
+    cosines = torch.einsum("kcd,lcd->ckl", centres, centres)
+    distances = (2 + 1e-5 - 2 * cosines).sqrt().triu(diagonal=1)
+    return distances.sum() / max(1, leaves * count * (count - 1))
 
 
 class _Network(nn.Module):

@@ -1,18 +1,17 @@
 """The table that `predict` writes: a row per photo."""
 
 from collections.abc import Iterable, Iterator
-from itertools import tee
+from itertools import batched, tee
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 
+from hrn.encoders.encoder import Encoded
 from hrn.errors import HrnError
-from hrn.images.loading import batched
 from hrn.images.photo import Photo
 from hrn.inference.decisions import HeldOutPaths, Thresholds, answers
-from hrn.inference.embedding import features_of
 from hrn.metrics.paths import Paths, best_paths
 from hrn.models.model import Model
 from hrn.progress import log, track
@@ -34,7 +33,10 @@ def require_answers_file(out: Path) -> None:
 
 
 def held_out_paths(model: Model) -> HeldOutPaths:
-    return HeldOutPaths(model.experience.trial_scores.numpy(), model.experience.trial_right.numpy())
+    return HeldOutPaths(
+        model.calibration.held_out_scores.cpu().numpy(),
+        model.calibration.held_out_right.cpu().numpy(),
+    )
 
 
 def thresholds_for(model: Model, accuracy: float) -> Thresholds:
@@ -55,11 +57,11 @@ def probability_blocks(
 ) -> Iterator[tuple[list[str], np.ndarray, list[str]]]:
     """Blocks of names, probabilities [B, N] and errors. An unreadable photo's row is NaN."""
     photos, again = tee(photos)
-    results = zip(again, features_of(model.network, photos), strict=True)
+    results = zip(again, model.encoder.stream(photos), strict=True)
     for block in batched(track(results, "Predicting", None), _ROWS_AT_ONCE):
         errors = [str(result) if isinstance(result, HrnError) else "" for _, result in block]
         probabilities = np.full((len(block), len(model.tree)), np.nan, dtype=np.float32)
-        if readable := [result for _, result in block if isinstance(result, np.ndarray)]:
+        if readable := [result.features for _, result in block if isinstance(result, Encoded)]:
             features = torch.from_numpy(np.stack(readable))
             probabilities[np.array(errors) == ""] = np.concatenate(list(model.blocks(features)))
         yield [photo.name for photo, _ in block], probabilities, errors

@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from hrn.data.collection import Collection
+from hrn.encoders.embedding import embed
 from hrn.inference.answers import answer_table, held_out_paths
 from hrn.inference.decisions import DEFAULT_ACCURACY, answers
-from hrn.inference.embedding import embed
 from hrn.metrics.paths import Paths, best_paths, best_per_level
 from hrn.metrics.scores import answer_metrics, compute_metrics
 from hrn.models.model import Model
@@ -22,12 +23,14 @@ class Assessment(NamedTuple):
     """`predict`'s table, with each photo's `truth`."""
     paths: Paths
     """The predicted paths, with probabilities under every recipe."""
+    answers: np.ndarray
+    """[P] the nodes that `predict` gives at the default accuracy."""
 
 
 def assess(model: Model, test: Collection) -> Assessment:
     """The paper recipe is scored as the paper does: on raw scores, each level on its own."""
-    tree, truth, raw = model.tree, test.nodes, model.config.spatial
-    features = embed(model.network, test.photos, cached=not model.config.tunes_backbone)
+    tree, truth, raw = model.tree, test.nodes, model.config.recipe == "paper"
+    features = embed(model.encoder, test.photos)
     paths = scored = Paths.joined(best_paths(tree, block) for block in model.blocks(features))
     if raw:
         scored = Paths.joined(best_per_level(tree, block) for block in model.blocks(features, raw))
@@ -42,5 +45,8 @@ def assess(model: Model, test: Collection) -> Assessment:
         "photos": len(test),
     }
     table = answer_table(tree, list(test.table["image"]), paths, thresholds[DEFAULT_ACCURACY])
+    if raw:  # each level's columns hold what its OA counts
+        picks = answer_table(tree, list(table["image"]), scored, thresholds[DEFAULT_ACCURACY])
+        table.iloc[:, 4:] = picks.iloc[:, 4:]
     table.insert(table.shape[1], "truth", list(map(tree.full_name, truth)), allow_duplicates=True)
-    return Assessment(metrics, table, paths)
+    return Assessment(metrics, table, paths, answers(paths, thresholds[DEFAULT_ACCURACY]))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+import torch
 
 from hrn import devices, distributed
 from hrn.data.readers.tables import PhotoTable
@@ -78,12 +79,16 @@ class Classifier:
         *,
         dataset: str | None = None,
         levels: str | Sequence[str] | None = None,
+        **reading: Any,
     ) -> dict[str, Any]:
-        """The figures of `metrics.json`, on other photos or, by default, the run's test split."""
+        """The figures of `metrics.json`, on other photos or, by default, the run's test split.
+
+        `reading` may hold `boxes`, `keep_names` and `skip_unreadable`, as for `hrn.train`.
+        """
         from hrn.inference.assessment import assess
         from hrn.inference.saved_split import photos_to_score
 
-        test, unknown = photos_to_score(self.tree, self.run, dataset, data, levels)
+        test, unknown = photos_to_score(self.tree, self.run, dataset, data, levels, **reading)
         if unknown:
             log.warning(
                 f"{unknown:,} photos have a label that the model does not know. They are scored "
@@ -117,7 +122,7 @@ def load(model: str | Path | None = None, device: str | None = None) -> Classifi
     chosen, path = devices.pick_device(device), find_model(model)
     distributed.join(chosen)
     run = Run(path.absolute().parent)
-    with devices.explaining_memory():
+    with devices.explaining_memory(), torch.inference_mode(False):  # heat maps need gradients
         loaded = load_model(path).to_device(chosen)
     return Classifier(loaded, run if run.model == path.absolute() else None)
 

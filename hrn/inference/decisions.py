@@ -10,12 +10,12 @@ from hrn.taxonomy import ROOT
 
 DEFAULT_ACCURACY = 0.95
 
-_FEWEST_TRIALS = 100
+_FEWEST_HELD_OUT = 100
 _FLOOR = {0.9: 0.5, 0.95: 0.8, 1.0: 1.0}
 """By accuracy asked, the least probability of an answer below the top level. Without it, the
 many easy photos would pay for wild guesses on hard and unknown ones."""
-_HANDICAP = 0.005
-"""HeldOutPaths come from heads that learned from fewer photos, and are about this much less right."""
+_FOLD_BIAS = 0.005
+"""The folds' heads learned from fewer photos, and are about this much less right."""
 _NO_ANSWER_COST = 25
 """A photo left without an answer costs as much as this many that stop short of a leaf."""
 
@@ -41,7 +41,7 @@ class HeldOutPaths(NamedTuple):
     """[T, L] bool."""
 
     def suffice_for(self, accuracy: float) -> bool:
-        return len(self.scores) >= max(_FEWEST_TRIALS, 1 / (1 - accuracy))
+        return len(self.scores) >= max(_FEWEST_HELD_OUT, 1 / (1 - accuracy))
 
     def thresholds(self, accuracy: float) -> Thresholds:
         """The thresholds that answer most deeply while `accuracy` of the answers are right.
@@ -69,7 +69,7 @@ class HeldOutPaths(NamedTuple):
         # HeldOutPaths may go well by luck, so doing better than claimed counts only half.
         observed, claimed = self.right[answered].sum(), self.scores[answered].sum()
         estimate = min(observed, (observed + claimed) / 2)
-        if estimate < (accuracy - _HANDICAP) * len(answered[0]):
+        if estimate < (accuracy - _FOLD_BIAS) * len(answered[0]):
             return -np.inf
         return float(depth.mean() - _NO_ANSWER_COST * (depth == 0).mean())
 

@@ -22,7 +22,7 @@ def export(model: Model, out: Path) -> None:
         raise HrnError("Export needs more packages. Install them with: pip install 'hrn[export]'")
     if out.suffix != ".onnx":
         raise HrnError(f"Cannot export to {out}. End its name in .onnx.")
-    size = model.network.backbone.spec.size
+    size = model.encoder.backbones[0].spec.size
     plain = copy.deepcopy(model).cpu().to(memory_format=torch.contiguous_format)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # torch's own deprecations
@@ -43,7 +43,7 @@ def export(model: Model, out: Path) -> None:
 
 
 def _metadata(model: Model) -> dict[str, str]:
-    tree, spec, trials = model.tree, model.network.backbone.spec, held_out_paths(model)
+    tree, spec, trials = model.tree, model.encoder.backbones[0].spec, held_out_paths(model)
     entries = {
         "levels": tree.levels,
         "nodes": [tree.full_name(node) for node in range(len(tree))],

@@ -108,13 +108,13 @@ class _Album:
         return self._directions(self._known)
 
     @cached_property
-    def _gaussians(self) -> Whitening:
+    def _whitening(self) -> Whitening:
         """Without their whitening, pose and background would decide which photos are near."""
         targets = PseudoLabels.as_given(self.photos.labels)
-        return fit_whitening(self.given.tree, self.photos.space.points, targets)
+        return fit_whitening(self.given.tree, self.photos.pca.points, targets)
 
     def _directions(self, rows: np.ndarray) -> Tensor:
-        return self._gaussians.directions(self.photos.space.points[rows])
+        return self._whitening.directions(self.photos.pca.points[rows])
 
     def _shots(self, rows: np.ndarray) -> list[Shot]:
         pictures = zip(thumbnails(self.given, rows), self._labels[rows], strict=True)

@@ -18,8 +18,7 @@ from hrn.fitting.self_training import fit_whitening
 from hrn.graphs import gcn, photo_graph
 from hrn.graphs.learned_graph import GraphSettings, train_gcn
 from hrn.labelling.suspects import Suspects
-from hrn.models.graph_losses import leaves_under
-from hrn.models.losses import IMPOSSIBLE
+from hrn.models.losses import IMPOSSIBLE, leaves_under
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import ROOT, Taxonomy, coarse_groups
@@ -85,16 +84,16 @@ def by_graph(
     photos: HeadFitter, inferred: PseudoLabels, settings: GraphSettings, dense: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Train a GCN on the photo graph. With `dense`, the rebuilt graph is the paper's."""
-    tree, nodes, points = photos.tree, photos.labels.numpy(), photos.space.points
-    gaussians = fit_whitening(tree, points, PseudoLabels.as_given(photos.labels))
+    tree, nodes, points = photos.tree, photos.labels.numpy(), photos.pca.points
+    whitening = fit_whitening(tree, points, PseudoLabels.as_given(photos.labels))
     # As long as the neck makes them. Weight decay would outweigh what unit vectors teach.
-    points = gaussians.directions(points).mul_(points.shape[1] ** 0.5).to(photos.device)
+    points = whitening.directions(points).mul_(points.shape[1] ** 0.5).to(photos.device)
     index, labels = TreeIndex(tree).to(photos.device), photos.labels.to(photos.device)
     graph = photo_graph.input_graph(tree, nodes, points)
     rebuild = gcn.cosine_graph if dense else partial(photo_graph.rebuilt_graph, tree, nodes)
     epochs = train_gcn(points, graph, index, labels, settings, photos.config.seed, rebuild)
     (last,) = deque(progress.track(epochs, "Training on the graph", settings.epochs), maxlen=1)
-    has_labels, best = gaussians.counts.to(photos.device) > 0, []
+    has_labels, best = whitening.counts.to(photos.device) > 0, []
     for rows, logits in last.logits(torch.arange(len(labels), device=photos.device)):
         allowed = leaves_under(index, labels[rows]) & has_labels
         best.append(logits.masked_fill(~allowed, IMPOSSIBLE).softmax(dim=1).max(dim=1))
@@ -114,7 +113,7 @@ def _strangers(photos: HeadFitter) -> Tensor:
 
     Self-training notices an unlisted leaf by its many photos. A stray photo has no such company.
     """
-    labels, unit = photos.labels.numpy(), F.normalize(photos.space.points)
+    labels, unit = photos.labels.numpy(), F.normalize(photos.pca.points)
     known, strangers = unit[photos.tree.at_leaf(labels)], torch.zeros(len(unit), dtype=torch.bool)
     sample = known[:: len(known) // _MOST_FOR_USUAL + 1]
     usual = gcn.most_alike(sample, known, 2)[0][:, -1].median()

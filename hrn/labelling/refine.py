@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
 from hrn import devices
 from hrn.config import Config
@@ -18,19 +17,16 @@ from hrn.data.readers.listing import ADDED_COLUMNS, CHECKED, SPLITS, checked_pro
 from hrn.data.relabel import relabel as hide_leaves
 from hrn.data.sheets.writing import write_csv
 from hrn.data.splits import scored_as_test
-from hrn.encoders.backbone import pretrained_backbone
 from hrn.errors import HrnError, unknown
-from hrn.files import user_path
-from hrn.fitting.head import HeadFitter
+from hrn.files import all_or_none, user_path
 from hrn.images.finding import locate
-from hrn.inference.embedding import embed
 from hrn.labelling.contact_sheet import SHEET_SIZE, write_contact_sheet
 from hrn.labelling.proposals import METHODS, Proposals, propose, score_proposals
 from hrn.labelling.suspects import Suspects, find_suspects
-from hrn.models.network import Network
 from hrn.progress import log
 from hrn.taxonomy import ROOT, Taxonomy, name_key
-from hrn.training.setup import as_training_sees, read_photos, resolve
+from hrn.training.recipes import head_fitter
+from hrn.training.setup import as_training_sees, pretrained_encoder, read_photos, resolve
 
 
 class _Files(NamedTuple):
@@ -85,10 +81,9 @@ def refine(
         for collection in (hide_leaves(everything, relabel, seed, degrade), everything)
     )
     with devices.explaining_memory():
-        photos = embedded(
-            as_training_sees(everything, config).split("train", "val"), config, chosen
-        )
-        inferred = photos.targets(torch.arange(len(given)))
+        seen = as_training_sees(everything, config).split("train", "val")
+        photos = head_fitter(seen, pretrained_encoder(config, chosen), config)
+        inferred = photos.pseudo_labels()
         suspects = find_suspects(photos, inferred)
         proposals = propose(photos, inferred, METHODS[method], given.nodes)
         proposals = proposals.doubting(suspects, photos.labels.numpy())
@@ -98,21 +93,16 @@ def refine(
     if relabel:
         summary |= score_proposals(given.tree, given.nodes, truth.nodes, proposals)
     if files:
-        write_csv([table], files.table)
-        write_csv([_suspect_table(given, suspects)], files.suspects)
-        write_contact_sheet(files.sheet, given, photos, proposals, suspects, method, sheet_size)
+        with all_or_none(*files):
+            write_csv([table], files.table)
+            write_csv([_suspect_table(given, suspects)], files.suspects)
+            write_contact_sheet(files.sheet, given, photos, proposals, suspects, method, sheet_size)
         log.info(f"Saved {files.table} and {files.suspects}. Open {files.sheet} to check them.")
         _warn_of_moved_paths(given, files.table)
     if isinstance(data, pd.DataFrame):
         table.index = data.index
     table.attrs = summary
     return table
-
-
-def embedded(collection: Collection, config: Config, device: torch.device) -> HeadFitter:
-    """The photos' labels, with their features from the frozen backbone."""
-    network = Network(collection.tree, config, pretrained_backbone(config)).to_device(device)
-    return HeadFitter.of(collection, embed(network, collection.photos, cached=True), config, device)
 
 
 def _new_files(out: Path) -> _Files:

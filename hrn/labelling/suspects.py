@@ -8,15 +8,14 @@ from torch import Tensor
 
 from hrn.fitting.head import HeadFitter
 from hrn.fitting.self_training import fit_whitening
-from hrn.models.graph_losses import leaves_under
-from hrn.models.losses import IMPOSSIBLE
+from hrn.models.losses import IMPOSSIBLE, leaves_under
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import ROOT
 
 DOUBT = 0.9
 """A label is listed once the leaves outside it are this likely."""
-_SHARPNESS = 30.0
+_INVERSE_TEMPERATURE = 30.0
 _FOLDS = 5
 _ROWS_AT_ONCE = 2048
 
@@ -42,12 +41,14 @@ def find_suspects(photos: HeadFitter, inferred: PseudoLabels) -> Suspects:
         others = inferred._replace(
             given=labels.index_fill(0, held, ROOT), weights=inferred.weights.index_fill(0, held, 0)
         )
-        gaussians = fit_whitening(photos.tree, photos.space.points, others)
-        means = gaussians.directions(gaussians.means)
+        whitening = fit_whitening(photos.tree, photos.pca.points, others)
+        means = whitening.directions(whitening.means)
         for rows in held[labels[held] != ROOT].split(_ROWS_AT_ONCE):
-            cosines = gaussians.directions(photos.space.points[rows]) @ means.T
+            cosines = whitening.directions(photos.pca.points[rows]) @ means.T
             allowed = leaves_under(index, labels[rows])
-            found.append((rows, *_against(_SHARPNESS * cosines, allowed, gaussians.counts > 0)))
+            found.append(
+                (rows, *_against(_INVERSE_TEMPERATURE * cosines, allowed, whitening.counts > 0))
+            )
     rows, columns, log_odds = map(torch.cat, zip(*found, strict=True))
     order = log_odds.argsort(descending=True, stable=True)
     order = order[log_odds[order].sigmoid() >= DOUBT]

@@ -1,9 +1,12 @@
 """From a method's evidence to probabilities that are calibrated and coherent with the tree."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hrn.models.head import Head
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.tree_index import TreeIndex
 
@@ -19,9 +22,9 @@ class Calibration(nn.Module):
     by how like the nearest leaf's prototype it is. Gates multiply down the path.
     """
 
-    sharpness: Tensor
+    inverse_temperature: Tensor
     """The inverse temperature."""
-    sibling_sharpness: Tensor
+    sibling_scale: Tensor
     """A factor on it among sibling leaves, where a head errs more than its evidence suggests."""
     unlisted: Tensor
     """Added to the logit of each inner node, which stands for an unlisted leaf under it."""
@@ -30,16 +33,36 @@ class Calibration(nn.Module):
     prototypes: Tensor
     """[C, D] each leaf's mean direction after the neck; 0 for a leaf without photos."""
 
-    def __init__(self, levels: int, prototypes: Tensor) -> None:
+    held_out_scores: Tensor
+    """[T, L] the probabilities along the paths that were predicted for held-out photos."""
+    held_out_right: Tensor
+    """[T, L] bool, where those paths were right."""
+
+    def __init__(self, levels: int, prototypes: Tensor, held_out: int = 0) -> None:
         super().__init__()
-        self.register_buffer("sharpness", torch.tensor(1.0))
-        self.register_buffer("sibling_sharpness", torch.tensor(1.0))
+        self.register_buffer("inverse_temperature", torch.tensor(1.0))
+        self.register_buffer("sibling_scale", torch.tensor(1.0))
         self.register_buffer("unlisted", torch.tensor(IMPOSSIBLE))
         self.register_buffer("gates", torch.tensor([OPEN_GATE] * levels))
         self.register_buffer("prototypes", prototypes)
+        self.register_buffer("held_out_scores", torch.zeros(held_out, levels))
+        self.register_buffer("held_out_right", torch.zeros(held_out, levels, dtype=torch.bool))
+
+    @classmethod
+    def from_state(cls, state: dict[str, Tensor]) -> Self:
+        """The calibration whose `state_dict` this is."""
+        calibration = cls(len(state["gates"]), state["prototypes"], len(state["held_out_scores"]))
+        calibration.load_state_dict(state)
+        return calibration
+
+    def probabilities(self, head: Head, features: Tensor) -> Tensor:
+        """[B, N] from the encoder's `features` [B, F]."""
+        necked = head.neck(features)
+        nearest = similarity(necked, self.prototypes).amax(dim=1)
+        return self(head.method.index, head.method.evidence(head.method(necked)), nearest)
 
     def forward(self, index: TreeIndex, evidence: Tensor, familiarity: Tensor) -> Tensor:
-        """[B, N] from `evidence` [B, N] and the best `likeness` of each photo [B]."""
+        """[B, N] from `evidence` [B, N] and the best `similarity` of each photo [B]."""
         shares = index.subtree_sum(self.logits(index, evidence).softmax(dim=1))
         gates = F.logsigmoid(familiarity[:, None] * self.gates[:, 0] + self.gates[:, 1])
         return (shares * gates.cumsum(dim=1).exp().index_select(1, index.level)).clamp(max=1)
@@ -47,15 +70,17 @@ class Calibration(nn.Module):
     def logits(self, index: TreeIndex, evidence: Tensor) -> Tensor:
         """[B, N] of where the photo belongs."""
         inner = index.leaf_column[:-1] < 0
-        return self.sharpness * self.among_siblings(index, evidence) + self.unlisted * inner
+        return (
+            self.inverse_temperature * self.among_siblings(index, evidence) + self.unlisted * inner
+        )
 
     def among_siblings(self, index: TreeIndex, evidence: Tensor) -> Tensor:
         """[B, N] `evidence` with each leaf's lag behind its best sibling scaled."""
         inner = index.leaf_column[:-1] < 0
         lag = index.best_sibling(evidence.masked_fill(inner, IMPOSSIBLE)) - evidence
-        return evidence + (1 - self.sibling_sharpness) * lag.masked_fill(inner, 0)
+        return evidence + (1 - self.sibling_scale) * lag.masked_fill(inner, 0)
 
 
-def likeness(necked: Tensor, prototypes: Tensor) -> Tensor:
+def similarity(necked: Tensor, prototypes: Tensor) -> Tensor:
     """[B, C] the cosine of each photo to each leaf's prototype."""
     return F.normalize(necked, dim=1) @ prototypes.T

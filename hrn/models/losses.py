@@ -37,3 +37,13 @@ def cross_entropy(logits: Tensor, columns: Tensor, smoothing: float = 0.0) -> Te
         logits, columns.clamp(min=0), reduction="none", label_smoothing=smoothing
     )
     return masked_mean(losses, columns >= 0)
+
+
+def leaves_under(index: TreeIndex, labels: Tensor) -> Tensor:
+    """[B, C] bool: the leaves that each of `labels` [B] allows."""
+    return index.under(labels).index_select(1, index.leaves)
+
+
+def summed_cross_entropy(logits: Tensor, allowed: Tensor) -> Tensor:
+    """[B] -log of the summed probability of the `allowed` [B, C] leaves; 0 if all are."""
+    return logits.logsumexp(dim=1) - logits.masked_fill(~allowed, IMPOSSIBLE).logsumexp(dim=1)

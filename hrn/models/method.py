@@ -1,12 +1,12 @@
 """What a method is, and the one dict that holds them all."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hrn.config import Config
+from hrn.config import HeadSettings
 from hrn.encoders.backbone import Backbone
 from hrn.models.prototypes import FeaturesOf
 from hrn.models.pseudo_labels import PseudoLabels
@@ -26,10 +26,12 @@ class Method(nn.Module):
     """Settings that suit this method better than the frozen recipe's, for fitting its head."""
     self_trains: ClassVar[bool] = True
     """Whether self-training is on unless the user says otherwise."""
+    options: ClassVar[tuple[str, ...]] = ()
+    """The fields of `MethodOptions` that it reads. Giving another is an error."""
     leaves_only: ClassVar[bool] = False
     """Whether a coarse label teaches it nothing, so that such photos can be left out."""
 
-    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+    def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         """`width` is that of the features, or under `config.spatial` of the backbone's map."""
         super().__init__()
         self.index = TreeIndex(tree)
@@ -81,10 +83,9 @@ class Method(nn.Module):
 
 
 METHODS: dict[str, type[Method]] = {}
-M = TypeVar("M", bound=type[Method])
 
 
-def method(name: str) -> Callable[[M], M]:
+def method[M: type[Method]](name: str) -> Callable[[M], M]:
     """A class decorator that makes a `Method` available as `--method name`."""
 
     def register(head: M) -> M:

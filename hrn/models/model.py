@@ -7,60 +7,68 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hrn.models.calibration import Calibration, likeness
-from hrn.models.network import Network
+from hrn.config import Config
+from hrn.encoders.backbone import Backbone
+from hrn.encoders.encoder import Encoder
+from hrn.models.calibration import Calibration
+from hrn.models.head import Head
+from hrn.taxonomy import Taxonomy
 
 _SCORES_AT_ONCE = 2**22
 
 
-class Memory(NamedTuple):
-    """What a model remembers of its training photos. It holds no pixels."""
+class Exemplars(NamedTuple):
+    """A few training photos of each leaf, so that a model can be extended without the others."""
 
-    exemplars: Tensor
-    """[E, F] float16, the features of a few photos of each leaf."""
-    exemplar_nodes: Tensor
+    features: Tensor
+    """[E, F] float16, on the CPU."""
+    nodes: Tensor
     """[E] their leaves."""
-    trial_scores: Tensor
-    """[T, L] the probabilities along the path predicted for held-out photos."""
-    trial_right: Tensor
-    """[T, L] bool, where those paths were right."""
 
 
 class Model(nn.Module):
-    """From pixels or features to probabilities over the nodes."""
+    """An encoder, and the way from its features to probabilities over the nodes."""
 
-    def __init__(self, network: Network, calibration: Calibration, experience: Memory) -> None:
+    def __init__(
+        self,
+        tree: Taxonomy,
+        config: Config,
+        encoder: Encoder[Backbone],
+        head: Head,
+        calibration: Calibration,
+        exemplars: Exemplars,
+    ) -> None:
         super().__init__()
-        self.network = network
-        self.calibration = calibration
-        self.experience = experience
-        self.tree = network.tree
-        self.config = network.config
-        self.eval()
+        self.tree, self.config, self.encoder = tree, config, encoder
+        self.backbones = nn.ModuleList(encoder.backbones)
+        self.head, self.calibration, self.exemplars = head, calibration, exemplars
+        self.to_device(self.device).eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.encoder.backbones[0].device
 
     def to_device(self, device: torch.device) -> Self:
-        self.network.to_device(device)
-        return self.to(device)
+        for backbone in self.encoder.backbones:
+            backbone.to_device(device)
+        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """[B, N] probabilities from [B, 3, S, S] pixels, in full precision."""
-        return self.probabilities(self.network.pool(self.network.backbone(pixels)))
+        """[B, N] probabilities from [B, 3, S, S] pixels, for a plain encoder, in full precision."""
+        (backbone,) = self.encoder.backbones
+        return self.probabilities(backbone.pool(backbone(pixels)))
 
     def probabilities(self, features: Tensor) -> Tensor:
         """[B, N], calibrated and coherent with the tree."""
-        head = self.network.head
-        necked = head.neck(features)
-        familiarity = likeness(necked, self.calibration.prototypes).amax(dim=1)
-        evidence = head.method.evidence(head.method(necked))
-        return self.calibration(head.method.index, evidence, familiarity)
+        return self.calibration.probabilities(self.head, features)
 
     def scores(self, features: Tensor) -> Tensor:
         """[B, N], the raw scores that the method's paper defines."""
-        return self.network.head.method.scores(self.network.head(features))
+        return self.head.method.scores(self.head(features))
 
     @torch.no_grad()
     def blocks(self, features: Tensor, raw: bool = False) -> Iterator[np.ndarray]:
         """Probabilities or `raw` scores for any number of photos, a bounded block at a time."""
         for block in features.split(max(1, min(4096, _SCORES_AT_ONCE // len(self.tree)))):
-            on_device = block.to(self.network.device).float()
+            on_device = block.to(self.device).float()
             yield (self.scores if raw else self.probabilities)(on_device).cpu().numpy()

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from hrn.models.tree_index import TreeIndex
 
-SHARPNESS = 20.0
+INVERSE_TEMPERATURE = 20.0
 """A starting classifier's logits are about this many times the cosine to the prototype."""
 
 _ROWS_AT_ONCE = 16_384
@@ -34,4 +34,4 @@ def nearest_prototype_weights(index: TreeIndex, features_of: FeaturesOf, labels:
     few steps, and does not learn the accidents of a few labelled photos.
     """
     length = features_of(torch.arange(min(len(labels), 256))).norm(dim=1).mean()
-    return leaf_prototypes(index, features_of, labels) * SHARPNESS / length
+    return leaf_prototypes(index, features_of, labels) * INVERSE_TEMPERATURE / length

@@ -31,7 +31,7 @@ _INDEX = "index.json"
 
 def save_thumbnails(model: Model, train: Collection, run: Run) -> None:
     """Keep a small copy of each training photo that the model attends to, if there is any."""
-    if not isinstance(method := model.network.head.method, Attending):
+    if not isinstance(method := model.head.method, Attending):
         return
     references = method.references()
     rows = references.photos[references.photos != NO_PHOTO].tolist()
@@ -53,7 +53,7 @@ def attended_photos(model: Model, features: Tensor, run: Run | None) -> pd.DataF
     The columns are `node` (the leaf's name), `weight`, `path`, `image` (the file's name) and
     `thumbnail`. The last two are empty without the run's thumbnails.
     """
-    head = model.network.head
+    head = model.head
     if not isinstance(head.method, Attending):
         return None
     references = head.method.references()

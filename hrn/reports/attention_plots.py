@@ -7,11 +7,8 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from PIL import Image
 from sklearn.manifold import TSNE
-from torch import Tensor
 
-from hrn import distributed
 from hrn.data.collection import Collection
-from hrn.inference.embedding import embed, features_of
 from hrn.models.method import NO_PHOTO, Attending
 from hrn.models.model import Model
 from hrn.progress import log
@@ -33,7 +30,9 @@ def attention_pictures(model: Model, method: Attending, collection: Collection) 
     tree, test = model.tree, collection.split("test")
     held_out = tree.at_leaf(test.nodes).any()
     shown = _sample(test if held_out else collection.split("train"), model.config.seed)
-    points = model.network.head.neck(_features(model, shown))
+    # Not `embed`, which would wait for processes that write no report.
+    features = np.stack([model.encoder.encode(photo).features for photo in shown.photos])
+    points = model.head.neck(torch.from_numpy(features).to(model.device))
     vectors, owners, photos = (field.cpu().numpy() for field in method.references())
     weights = torch.cat([method.attention(some).cpu() for some in points.split(256)]).numpy()
     labels, leaves, is_anchor = shown.nodes, np.unique(shown.nodes), photos != NO_PHOTO
@@ -73,14 +72,6 @@ def _sample(collection: Collection, seed: int) -> Collection:
     table = table[table["node"].isin(np.unique(table["node"])[:_MOST_LEAVES])]
     some = table.sample(frac=1, random_state=seed).groupby("node").head(_PHOTOS_PER_LEAF)
     return collection.select(some.index.to_numpy())
-
-
-def _features(model: Model, shown: Collection) -> Tensor:
-    if distributed.world_size() > 1:  # `embed` would wait for processes that write no report
-        features = torch.tensor(np.array(list(features_of(model.network, shown.photos))))
-    else:
-        features = embed(model.network, shown.photos, cached=not model.config.tunes_backbone)
-    return features.to(model.network.device).float()
 
 
 def _most_mixed(attention: np.ndarray) -> list[int]:

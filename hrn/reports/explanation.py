@@ -8,8 +8,8 @@ import pandas as pd
 import torch
 from PIL import Image
 
+from hrn.devices import as_pixels
 from hrn.files import user_path
-from hrn.images.loading import as_pixels
 from hrn.images.photo import Photo
 from hrn.images.preprocessing import View
 from hrn.metrics.paths import best_paths
@@ -39,17 +39,16 @@ def explain(
     model: Model, photo: Photo, node: str | None = None, run: Run | None = None
 ) -> Explanation:
     """Explain the predicted path or, level by level, the path down to `node`."""
-    tree, network, view = model.tree, model.network, model.network.backbone.view
+    tree, size = model.tree, model.encoder.backbones[0].view.size
     asked = None if node is None else tree.find(node)
     picture = photo.open(PANEL_SIDE)
-    with torch.no_grad():
-        features = network.embed(as_pixels([view(photo)], network.device))
+    features = torch.tensor(model.encoder.encode(photo).features, device=model.device)[None]
     probabilities = next(model.blocks(features))
     path = best_paths(tree, probabilities).nodes[0] if asked is None else tree.ancestors[asked]
     nodes = path[path != ROOT].tolist()
     # The paper's view cuts the edges off, and a map must cover the whole photo.
-    whole = as_pixels([View(view.size, view.size)(photo)], network.device)
-    maps = heat_maps(model, whole.float(), nodes)
+    whole = as_pixels([View(size, size)(photo)], model.device)
+    maps = heat_maps(model, whole.float(), features, nodes)
     table = pd.DataFrame(
         {
             "level": tree.levels[: len(nodes)],

@@ -13,10 +13,14 @@ from hrn.models.losses import IMPOSSIBLE
 from hrn.models.model import Model
 
 
-def heat_maps(model: Model, pixels: Tensor, nodes: list[int]) -> np.ndarray:
-    """[K, S, S] in 0 to 1, a map for each of `nodes`, over one photo's `pixels` [1, 3, S, S]."""
-    evidence = _Evidence(model, nodes)
-    block = _last_attention_block(model.network.backbone.model)
+@torch.inference_mode(False)
+def heat_maps(model: Model, pixels: Tensor, features: Tensor, nodes: list[int]) -> np.ndarray:
+    """[K, S, S] in 0 to 1, a map for each of `nodes`, over one photo's `pixels` [1, 3, S, S].
+
+    The first backbone is mapped. The others keep their part of the photo's `features` [1, F].
+    """
+    evidence, pixels = _Evidence(model, features.clone(), nodes), pixels.clone()
+    block = _last_attention_block(model.encoder.backbones[0].model)
     # A class token ignores the last block's patch outputs, so a ViT is read before that block.
     # Averaging its gradients over the photo, as Grad-CAM does, would lose where they fall.
     fork, layer = (block, block.norm1) if block else (evidence.last_map, evidence.last_map)
@@ -28,7 +32,9 @@ def heat_maps(model: Model, pixels: Tensor, nodes: list[int]) -> np.ndarray:
         return torch.cat([inputs[0]] * len(nodes)).requires_grad_(), *inputs[1:]
 
     model.requires_grad_(False)
-    cam = kind(evidence, [layer], lambda tensor: model.network.backbone.as_image(tensor).float())
+    cam = kind(
+        evidence, [layer], lambda tensor: model.encoder.backbones[0].as_image(tensor).float()
+    )
     with fork.register_forward_pre_hook(copy_per_node), torch.no_grad():
         try:
             return cam(pixels, [itemgetter(row) for row in range(len(nodes))])
@@ -40,19 +46,22 @@ def heat_maps(model: Model, pixels: Tensor, nodes: list[int]) -> np.ndarray:
 class _Evidence(nn.Module):
     """From pixels to the log-odds of each of some nodes."""
 
-    def __init__(self, model: Model, nodes: list[int]) -> None:
+    def __init__(self, model: Model, features: Tensor, nodes: list[int]) -> None:
         super().__init__()
         self.model = model
+        self.others = features[:, model.encoder.backbones[0].width :]
         self.last_map = nn.Identity()
-        index = model.network.head.method.index
-        self.inside = index.under(torch.tensor(nodes, device=model.network.device))
+        index = model.head.method.index
+        self.inside = index.under(torch.tensor(nodes, device=model.device))
 
     def forward(self, pixels: Tensor) -> Tensor:
         """[B, K]"""
-        network, method = self.model.network, self.model.network.head.method
+        backbone, method = self.model.encoder.backbones[0], self.model.head.method
         with devices.autocast(pixels.device):
-            features = network.pool(self.last_map(network.backbone(pixels)))
-        outputs = network.head(features.float())
+            features = backbone.pool(self.last_map(backbone(pixels)))
+        outputs = self.model.head(
+            torch.cat([features, self.others.expand(len(features), -1)], dim=1).float()
+        )
         logits = self.model.calibration.logits(method.index, method.evidence(outputs))[:, None]
         inside = logits.masked_fill(~self.inside, IMPOSSIBLE).logsumexp(dim=2)
         return inside - logits.masked_fill(self.inside, IMPOSSIBLE).logsumexp(dim=2)

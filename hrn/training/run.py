@@ -14,19 +14,26 @@ from hrn import devices, distributed
 from hrn.config import Config
 from hrn.data.collection import Collection
 from hrn.data.sheets.writing import write_csv
-from hrn.encoders.backbone import pretrained_backbone
 from hrn.errors import HrnError
 from hrn.files import user_path, write_json
 from hrn.inference.assessment import assess
 from hrn.inference.classifier import Classifier, load
 from hrn.inference.saved_split import require_same_split, split_table
 from hrn.models.head import Head
+from hrn.models.model_file import require_storable
 from hrn.progress import log
 from hrn.runs import RUNS, Run, read_json, refuse_existing
 from hrn.training.checkpoint import Checkpoint
-from hrn.training.fit import fit_model
+from hrn.training.recipes import fit_model
 from hrn.training.saving import save_run
-from hrn.training.setup import as_training_sees, read_photos, resolve, without_objects
+from hrn.training.setup import (
+    as_training_sees,
+    pretrained_encoder,
+    read_photos,
+    refuse_ignored,
+    resolve,
+    without_objects,
+)
 
 
 def train(
@@ -49,11 +56,15 @@ def train(
         return load(run.folder, settings.get("device"))
     if run is None and out is not None and distributed.rank() == 0:
         refuse_existing(user_path(out))
+    if run is None:
+        refuse_ignored(settings)
     config, device = resolve(**(_resumed_settings(run, settings) if run else settings))
     full = read_photos(config, **in_memory)
     collection = as_training_sees(full, config)
-    Head(collection.tree, 8, config)  # a method may refuse its settings, and no run exists yet
-    backbone = pretrained_backbone(config)
+    with devices.seeded(0):  # a method may refuse its settings, and no run exists yet
+        Head(collection.tree, 8, config)
+    require_storable(collection.tree)
+    encoder = pretrained_encoder(config, device)
     with ExitStack() as stack, devices.explaining_memory():
         if distributed.rank() == 0:
             run = run or Run.create(out, f"{config.method}-{config.recipe}")
@@ -61,7 +72,7 @@ def train(
         run = distributed.from_first(run)
         assert run is not None
         log.info(_introduction(collection, config, device))
-        fit = fit_model(collection, config, backbone, device, Checkpoint(run.resume))
+        fit = fit_model(collection, config, encoder, Checkpoint(run.resume))
         assessment = assess(fit.model, collection.split("test"))
         if distributed.rank() == 0:
             save_run(run, fit, collection, assessment)
@@ -128,10 +139,9 @@ def _logging_to(path: Path) -> Iterator[None]:
 
 def _introduction(collection: Collection, config: Config, device: torch.device) -> str:
     train = collection.split("train")
-    settled = " or with a parent of one leaf" * (collection.complete and not config.spatial)
     precision = str(devices.fast_dtype(device)).removeprefix("torch.")
     return (
         f"Recipe {config.recipe}: {config.method} on {config.backbone} at {config.image_size} px, "
         f"on {device} in {precision}.\n{len(train):,} training photos of {collection.name}, "
-        f"{collection.tree.at_leaf(train.nodes).sum():,} labelled with a leaf{settled}."
+        f"{collection.tree.at_leaf(train.nodes).sum():,} with a leaf."
     )

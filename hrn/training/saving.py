@@ -14,16 +14,25 @@ from hrn.reports.attended import save_thumbnails
 from hrn.reports.explanation import explain
 from hrn.reports.report import Pictures, write_report
 from hrn.runs import Run
-from hrn.training.fit import Fit
+from hrn.training.recipes import Trained
 
 
-def save_run(run: Run, fit: Fit, collection: Collection, assessment: Assessment) -> None:
+def save_run(run: Run, fit: Trained, collection: Collection, assessment: Assessment) -> None:
     save_model(fit.model, run.model)
     save_thumbnails(fit.model, collection.split("train"), run)
     save_results(run, assessment)
-    metrics, _, paths = assessment
+    metrics, _, paths, answers = assessment
     pictures = illustrations(fit.model, collection, paths, run)
-    write_report(run.report, fit.model.config, collection, fit.history, metrics, paths, pictures)
+    write_report(
+        run.report,
+        fit.model.config,
+        collection,
+        fit.history,
+        metrics,
+        paths,
+        pictures,
+        answers=answers,
+    )
 
 
 def save_results(run: Run, assessment: Assessment) -> None:
@@ -36,7 +45,7 @@ def illustrations(
 ) -> dict[str, Pictures]:
     """Sections of the report, by heading. `paths` are predicted for the test split."""
     sections = {"Where the model looked": _heat_maps(model, collection, paths, run)}
-    if isinstance(method := model.network.head.method, Attending):
+    if isinstance(method := model.head.method, Attending):
         from hrn.reports.attention_plots import attention_pictures  # t-SNE is slow to import
 
         sections["What the model attends to"] = attention_pictures(model, method, collection)

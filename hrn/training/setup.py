@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 import pandas as pd
 import torch
 
 from hrn import devices
-from hrn.config import RECIPES, Config, recipe_defaults
+from hrn.config import RECIPES, Config, DataSettings, MethodOptions, flag, recipe_defaults
 from hrn.data.collection import Collection
 from hrn.data.read import read_collection
 from hrn.data.relabel import relabel, settle_single_leaves
+from hrn.encoders.backbone import Backbone, pretrained_backbone, usable_size
+from hrn.encoders.encoder import Encoder, Views
 from hrn.errors import HrnError, unknown
 from hrn.files import user_path
 from hrn.models.methods import method_named
@@ -27,11 +30,57 @@ def resolve(**settings: Any) -> tuple[Config, torch.device]:
     method, device = method_named(wanted.method), devices.pick_device(wanted.device)
     if recipe == "auto":
         recipe = "finetune" if devices.can_finetune(device) else "frozen"
-    defaults = {"self_training": method.self_trains, "recipe": recipe}
+    defaults: dict[str, Any] = {"self_training": method.self_trains, "recipe": recipe}
     defaults |= recipe_defaults(recipe, wanted, on_gpu=device.type == "cuda")
     if recipe == "frozen":
         defaults |= method.defaults
-    return Config.from_dict(defaults | given), device
+    config = Config.from_dict(defaults | given)
+    if "backbone" in given and "image_size" not in given:
+        size = usable_size(config.backbone.split("+")[0], config.image_size)
+        config = replace(config, image_size=size)
+    return config, device
+
+
+def ignored_settings(settings: dict[str, Any]) -> list[str]:
+    """The names among `settings` that their recipe or method would take no notice of."""
+    given = [name for name, value in settings.items() if value is not None]
+    config, _ = resolve(**settings | {"image_size": settings.get("image_size") or 224})
+    idle = {field.name for field in fields(MethodOptions)} - {*method_named(config.method).options}
+    if not config.tunes_backbone:
+        idle |= {"drop_path"}
+    if config.recipe == "paper":
+        idle |= {"letterbox", "averaging", "second_look", "shrinkage"}
+    if not config.self_training:
+        idle |= {"self_training_shrinkage"}
+    if config.epochs and not config.tunes_backbone:
+        idle |= {"steps"}
+    if config.dataset:
+        idle |= {"test_fraction", "boxes", "keep_names", "skip_unreadable"}
+    return [name for name in given if name in idle]
+
+
+def refuse_ignored(settings: dict[str, Any]) -> None:
+    if ignored := ignored_settings(settings):
+        raise HrnError(
+            f"{', '.join(map(flag, ignored))} would have no effect with this data, recipe and "
+            "method. Leave it out."
+        )
+
+
+def pretrained_encoder(config: Config, device: torch.device) -> Encoder[Backbone]:
+    """The encoder that `config` names, with its published weights."""
+    first, *others = config.backbone.split("+")
+    sizes = [config.image_size, *(usable_size(name, 224) for name in others)]
+    backbones = [
+        pretrained_backbone(name, size, config.drop_path)
+        for name, size in zip([first, *others], sizes, strict=True)
+    ]
+    if config.recipe == "paper":
+        resize = round(config.image_size * 550 / 448)
+        spec = replace(backbones[0].spec, mean=[0.5] * 3, std=[0.5] * 3, resize=resize)
+        backbones = [Backbone(backbones[0].model, spec)]
+    views = Views(bool(config.letterbox), config.averaging or "none", bool(config.second_look))
+    return Encoder([backbone.to_device(device) for backbone in backbones], views)
 
 
 def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -45,8 +94,11 @@ def read_photos(config: Config, **in_memory: Any) -> Collection:
 
     `in_memory` may hold `data` or `taxonomy` as objects.
     """
-    names = ("dataset", "data", "taxonomy", "levels", "test_fraction", "seed")
-    return read_collection(**{name: getattr(config, name) for name in names} | in_memory)
+    names = {field.name for field in fields(DataSettings)} - {"relabel", "degrade"} | {"seed"}
+    given = {name: value for name in names if (value := getattr(config, name)) is not None}
+    if not config.skip_unreadable:
+        del given["skip_unreadable"]
+    return read_collection(**given | in_memory)
 
 
 def as_training_sees(collection: Collection, config: Config) -> Collection:
@@ -56,15 +108,21 @@ def as_training_sees(collection: Collection, config: Config) -> Collection:
         raise HrnError(
             "Fewer than two training photos have a leaf label. Label more, or lower --relabel."
         )
-    return settle_single_leaves(coarser) if coarser.complete and not config.spatial else coarser
+    return (
+        settle_single_leaves(coarser) if coarser.complete and config.recipe != "paper" else coarser
+    )
 
 
 def _plain(name: str, value: Any) -> Any:
     """A setting as `config.json` holds it, meaning the same from any working folder."""
-    if name in ("data", "taxonomy") and isinstance(value, str | os.PathLike):
+    if name in ("data", "taxonomy", "boxes") and isinstance(value, str | os.PathLike):
         path = user_path(value)
-        return str(path.absolute() if name == "data" or path.is_file() else value)
-    if name == "levels" and isinstance(value, Sequence) and not isinstance(value, str):
+        return str(path.absolute() if name != "taxonomy" or path.is_file() else value)
+    if (
+        name in ("levels", "keep_names")
+        and isinstance(value, Sequence)
+        and not isinstance(value, str)
+    ):
         return ",".join(value)
     if isinstance(value, torch.device):
         return str(value)

@@ -11,9 +11,9 @@ from hrn_evaluation import runner
 from hrn_evaluation.sweep import sweep
 
 import hrn
-from hrn.encoders.backbone import pretrained_backbone
 from hrn.models import methods
 from hrn.models.method import METHODS
+from hrn.training.setup import pretrained_encoder
 
 PAGE = Path(__file__).parents[2] / "docs" / "adding-a-method.md"
 METHOD, SCRIPT = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
@@ -37,10 +37,10 @@ def test_as_a_file_among_the_methods(quick, tmp_path, monkeypatch):
 
 
 def test_in_a_script(creatures, tiny_resnet, monkeypatch, capsys):
-    def offline(config):
-        return pretrained_backbone(replace(config, backbone=tiny_resnet, image_size=32))
+    def offline(config, device):
+        return pretrained_encoder(replace(config, backbone=tiny_resnet, image_size=32), device)
 
-    monkeypatch.setattr(runner, "pretrained_backbone", offline)
+    monkeypatch.setattr(runner, "pretrained_encoder", offline)
     shutil.copytree(creatures.parent, ".", dirs_exist_ok=True)
     exec(METHOD + SCRIPT, script := {})
     assert not script["study"].failures and len(script["study"].finished) == 4

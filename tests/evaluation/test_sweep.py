@@ -50,7 +50,7 @@ def test_a_later_cell_gives_the_figures_of_train(recipe, small):
 
 
 def test_photos_and_a_frozen_backbone_are_loaded_once(small, calls, caplog):
-    reads, loads = calls("read_photos"), calls("pretrained_backbone")
+    reads, loads = calls("read_photos"), calls("pretrained_encoder")
     with caplog.at_level("INFO", "hrn"):
         outcome = sweep(**small, relabel=[0, 0.3, 0.5])
     assert (len(outcome.finished), len(reads), len(loads)) == (3, 1, 1)

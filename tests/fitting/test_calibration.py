@@ -1,11 +1,9 @@
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
-from hrn.data.collection import Collection
 from hrn.fitting.calibration import HeldOutOutputs, calibrate
-from hrn.fitting.folds import handicap, held_out_folds, representative
+from hrn.fitting.folds import fold_bias, held_out_folds, representative
 from hrn.metrics.scores import calibration_error
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.pseudo_labels import PseudoLabels
@@ -16,29 +14,32 @@ TREE = Taxonomy("fs", [(family, species) for family in "abc" for species in "xyz
 INDEX = TreeIndex(TREE)
 
 
-def rehearsal(count, exaggeration, seed=0):
+def held_out(count, exaggeration, seed=0):
     """Labels drawn from known probabilities, with evidence that over- or understates them."""
     torch.manual_seed(seed)
     logits = 3 * torch.randn(count, 9)
     columns = torch.multinomial(logits.softmax(dim=1), 1)
-    likeness = (0.2 + 0.05 * torch.randn(count, 9)).scatter_add(
+    similarity = (0.2 + 0.05 * torch.randn(count, 9)).scatter_add(
         1, columns, torch.full((count, 1), 0.5)
     )
     evidence = INDEX.spread(exaggeration * logits, IMPOSSIBLE)
-    return HeldOutOutputs(evidence, likeness, INDEX.leaves[columns[:, 0]])
+    return HeldOutOutputs(evidence, similarity, INDEX.leaves[columns[:, 0]])
 
 
 @pytest.mark.parametrize("exaggeration", [0.25, 1, 4])
 def test_the_true_temperature_is_recovered(exaggeration):
-    calibration, scores, right = calibrate(
-        TREE, torch.eye(9), [rehearsal(3000, exaggeration)], True
+    calibration = calibrate(TREE, torch.eye(9), [held_out(3000, exaggeration)], True)
+    assert calibration.inverse_temperature.item() == pytest.approx(1 / exaggeration, rel=0.12)
+    assert (
+        calibration_error(
+            calibration.held_out_scores[:, -1].numpy(), calibration.held_out_right[:, -1].numpy()
+        )
+        < 0.04
     )
-    assert calibration.sharpness.item() == pytest.approx(1 / exaggeration, rel=0.12)
-    assert calibration_error(scores[:, -1].numpy(), right[:, -1].numpy()) < 0.04
 
 
 def test_an_unfamiliar_photo_gets_no_leaf_however_sure_the_softmax_is():
-    calibration, *_ = calibrate(TREE, torch.eye(9), [rehearsal(500, 1)], True)
+    calibration = calibrate(TREE, torch.eye(9), [held_out(500, 1)], True)
     evidence = INDEX.spread(30 * torch.eye(9)[[0, 0]], IMPOSSIBLE)
     familiar, strange = calibration(INDEX, evidence, torch.tensor([0.7, 0.1]))[:, TREE.leaves[0]]
     assert familiar > 0.95 and strange < 0.1
@@ -46,7 +47,7 @@ def test_an_unfamiliar_photo_gets_no_leaf_however_sure_the_softmax_is():
 
 @pytest.mark.parametrize("complete", [True, False])
 def test_a_parent_is_at_least_the_sum_of_its_children(complete):
-    calibration, *_ = calibrate(TREE, torch.eye(9), [rehearsal(200, 1)], complete)
+    calibration = calibrate(TREE, torch.eye(9), [held_out(200, 1)], complete)
     calibration.gates[1] = torch.tensor([0, 5])  # more open than the gate above it
     probabilities = calibration(INDEX, torch.randn(50, len(TREE)), torch.rand(50))
     families, species = probabilities.split(TREE.sizes, dim=1)
@@ -59,8 +60,7 @@ def test_folds_keep_groups_whole_and_leave_each_leaf_a_photo(seed):
     rng = np.random.default_rng(seed)
     groups = rng.integers(40, size=90)
     nodes = rng.integers(ROOT, len(TREE), 40)[groups]
-    train = Collection(TREE, pd.DataFrame({"node": nodes, "group": groups}), "made up")
-    folds = [fold.numpy() for fold in held_out_folds(train, 5, 5, seed)]
+    folds = [fold.numpy() for fold in held_out_folds(TREE, nodes, groups, 5, 5, seed)]
     assert len(np.unique(np.concatenate(folds))) == sum(map(len, folds)) > 0
     for fold in folds:
         rest = np.delete(np.arange(90), fold)
@@ -77,19 +77,25 @@ def test_a_leaf_that_is_always_labelled_does_not_flood_the_trials():
 
 
 def test_a_head_that_is_too_sure_only_among_siblings_is_calibrated_at_both_levels():
-    held = rehearsal(4000, 1)
+    held = held_out(4000, 1)
     leaves = held.evidence[:, 3:].view(-1, 3, 3)
     best = leaves.amax(dim=2, keepdim=True)
     held = held._replace(evidence=INDEX.spread((best + 4 * (leaves - best)).flatten(1), IMPOSSIBLE))
-    calibration, scores, right = calibrate(TREE, torch.eye(9), [held], True)
-    assert calibration.sibling_sharpness.item() == pytest.approx(1 / 4, rel=0.25)
+    calibration = calibrate(TREE, torch.eye(9), [held], True)
+    assert calibration.sibling_scale.item() == pytest.approx(1 / 4, rel=0.25)
     for level in range(2):
-        assert calibration_error(scores[:, level].numpy(), right[:, level].numpy()) < 0.04
+        assert (
+            calibration_error(
+                calibration.held_out_scores[:, level].numpy(),
+                calibration.held_out_right[:, level].numpy(),
+            )
+            < 0.04
+        )
 
 
 def test_folds_are_allowed_for_only_where_labels_are_few():
-    def collection(per_leaf):
+    def labels(per_leaf):
         nodes = [*TREE.leaves.repeat(per_leaf), *[ROOT] * 500]
-        return Collection(TREE, pd.DataFrame({"node": nodes}), "made up")
+        return np.array(nodes)
 
-    assert handicap(collection(3)) > 0.1 and handicap(collection(100)) < 0.01
+    assert fold_bias(TREE, labels(3)) > 0.1 and fold_bias(TREE, labels(100)) < 0.01

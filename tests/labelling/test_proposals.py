@@ -17,7 +17,7 @@ def fitted(features, labels, tree=TREE, complete=False):
     photos = HeadFitter(
         tree, features, torch.tensor(labels), complete, Config(), torch.device("cpu")
     )
-    return photos, photos.targets(torch.arange(len(labels)))
+    return photos, photos.pseudo_labels()
 
 
 def coarsened(tree, leaves):

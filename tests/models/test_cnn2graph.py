@@ -177,7 +177,7 @@ def test_explaining_goes_on_without_thumbnails(tuned, creatures, fault):
     elif fault == "damaged":
         file.write_bytes(file.read_bytes()[:1000])
     else:
-        classifier.model.network.head.method.anchor_features[0] += 1
+        classifier.model.head.method.anchor_features[0] += 1
     attended = classifier.explain(creatures.parent / "photos" / "0000.jpg").attended
     assert attended["thumbnail"].isna().all() and (attended["weight"] > 0).all()
 

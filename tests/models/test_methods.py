@@ -7,6 +7,7 @@ import torch
 import hrn
 from hrn.fitting.head import HeadFitter
 from hrn.metrics.paths import best_paths
+from hrn.models import prototypes
 from hrn.models.method import METHODS
 from hrn.models.methods import method_named
 from hrn.taxonomy import ROOT, Taxonomy
@@ -22,16 +23,18 @@ ONE_LEVEL = Taxonomy(["class"], "abc")
 def fitted(name, tree, features, labels, **settings):
     config, device = resolve(method=name, recipe="frozen", device="cpu", **settings)
     fitter = HeadFitter(tree, features, labels, True, config, device)
-    return fitter.fit(torch.arange(len(labels))).head
+    return fitter.fit().head
 
 
 @pytest.mark.parametrize("tree", [EVEN, UNEVEN, ONE_LEVEL], ids=["even", "uneven", "one-level"])
-def test_learns_from_mixed_labels(name, tree, blobs):
+def test_learns_from_mixed_labels(name, tree, blobs, monkeypatch):
+    """Heads start at the prototypes, which alone would pass. Here they start at nothing."""
+    monkeypatch.setattr(prototypes, "INVERSE_TEMPERATURE", 0)
     features, leaves = blobs(tree, 20)
     labels = leaves.clone()
     labels[::3] = torch.from_numpy(tree.parent)[leaves[::3]]
     labels[::10] = ROOT
-    head = fitted(name, tree, features, labels, batch_size=32)
+    head = fitted(name, tree, features, labels, batch_size=32, learning_rate=3e-3)
     new, truth = blobs(tree, 10, seed=1)
     with torch.no_grad():
         outputs = head(new)
@@ -67,4 +70,4 @@ def test_trains_saves_predicts_and_explains(name, quick):
         children = probabilities[:, tree.parent == node].sum(axis=1)
         assert (probabilities[:, node] >= children - 1e-5).all()
     assert again.explain(photos[0]).maps.shape == (3, 64, 64)
-    assert isinstance(again.model.network.head.method, method_named(name))
+    assert isinstance(again.model.head.method, method_named(name))

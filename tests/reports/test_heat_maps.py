@@ -7,13 +7,13 @@ import hrn
 from hrn.reports.heat_maps import heat_maps
 
 
-@pytest.mark.parametrize("backbone", ["tiny_vit", "tiny_resnet"])
-def test_maps_match_one_plain_call_per_node(backbone, quick, request, monkeypatch):
+@pytest.mark.parametrize("name", ["tiny_vit", "tiny_resnet"])
+def test_maps_match_one_plain_call_per_node(name, quick, request, monkeypatch):
     monkeypatch.setenv("HRN_PRECISION", "fp32")
-    model = hrn.train(**quick | {"backbone": request.getfixturevalue(backbone)}).model
-    network, method = model.network, model.network.head.method
+    model = hrn.train(**quick | {"backbone": request.getfixturevalue(name)}).model
+    backbone, method = model.encoder.backbones[0], model.head.method
     pixels, nodes = 255 * torch.rand(1, 3, 64, 64), [0, 4, 20]
-    fast = heat_maps(model, pixels, nodes)
+    fast = heat_maps(model, pixels, backbone.embed(pixels).detach(), nodes)
 
     def log_odds(node):
         def target(outputs):
@@ -23,12 +23,19 @@ def test_maps_match_one_plain_call_per_node(backbone, quick, request, monkeypatc
 
         return target
 
-    monkeypatch.setattr(network, "forward", lambda pixels: network.head(network.embed(pixels)))
-    inner = network.backbone.model
+    monkeypatch.setattr(model, "forward", lambda pixels: model.head(backbone.embed(pixels)))
+    inner = backbone.model
     kind, layer = (
-        (HiResCAM, inner.blocks[-1].norm1) if "vit" in backbone else (GradCAM, inner.layer4)
+        (HiResCAM, inner.blocks[-1].norm1) if "vit" in name else (GradCAM, inner.layer4)
     )
-    with kind(network, [layer], network.backbone.as_image) as cam:
+    with kind(model, [layer], backbone.as_image) as cam:
         slow = np.concatenate([cam(pixels, [log_odds(node)]) for node in nodes])
     np.testing.assert_allclose(fast, slow, atol=2e-3)
     assert abs(fast[0] - fast[2]).max() > 0.1
+
+
+def test_explaining_works_under_inference_mode(trained, creatures):
+    photo = creatures.parent / "photos/0000.jpg"
+    with torch.inference_mode():
+        maps = hrn.load(trained.run.folder, "cpu").explain(photo).maps
+    np.testing.assert_allclose(maps, trained.explain(photo).maps, atol=1e-5)

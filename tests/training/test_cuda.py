@@ -8,12 +8,11 @@ import torch
 
 import hrn
 from hrn import devices
-from hrn.encoders.backbone import pretrained_backbone
-from hrn.fitting.step import Step
+from hrn.fitting.step import Network, Step
+from hrn.models.head import new_head
 from hrn.models.method import METHODS
-from hrn.models.network import Network
 from hrn.taxonomy import Taxonomy
-from hrn.training.setup import resolve
+from hrn.training.setup import pretrained_encoder, resolve
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -24,11 +23,12 @@ TREE = Taxonomy("ab", [(top, leaf) for top in "xy" for leaf in "pqr"])
 def test_a_captured_step_equals_a_plain_one_and_never_waits(optimizer, tiny_resnet, monkeypatch):
     monkeypatch.setenv("HRN_PRECISION", "fp32")
     config, device = resolve(recipe="paper", backbone=tiny_resnet, optimizer=optimizer)
-    captured = Network(TREE, config, pretrained_backbone(config)).to_device(device).train()
+    encoder, head = new_head(TREE, pretrained_encoder(config, device), config)
+    captured = Network(head, encoder.backbones[0], torch.Tensor.float).train()
     eager = copy.deepcopy(captured)
-    fast = Step(captured, torch.Tensor.float, config, 0)
+    fast = Step(captured, config, 0)
     monkeypatch.setattr(devices, "can_capture", lambda device: False)
-    slow = Step(eager, torch.Tensor.float, config, 0)
+    slow = Step(eager, config, 0)
     for number in range(8):
         pixels = torch.randint(256, (16, 3, 64, 64), device=device)
         labels = torch.randint(len(TREE), (16,), device=device)

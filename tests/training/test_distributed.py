@@ -14,21 +14,21 @@ import hrn
 ONE_STEP = """
 import sys, torch
 from hrn import distributed
-from hrn.encoders.backbone import pretrained_backbone
-from hrn.models.network import Network
+from hrn.models.head import new_head
 from hrn.taxonomy import Taxonomy
-from hrn.training.setup import resolve
-from hrn.fitting.step import Step
+from hrn.training.setup import pretrained_encoder, resolve
+from hrn.fitting.step import Network, Step
 
 settings = {"recipe": "paper", "method": "hrn-trunk-only", "image_size": 32, "device": "cpu"}
 config, device = resolve(backbone=sys.argv[1], **settings)
 distributed.join(device)
 torch.manual_seed(0)
 tree = Taxonomy("fs", [(family, species) for family in "ab" for species in "xyz"])
-network = Network(tree, config, pretrained_backbone(config)).to_device(device).train()
+encoder, head = new_head(tree, pretrained_encoder(config, device), config)
+network = Network(head, encoder.backbones[0], torch.Tensor.float).train()
 # The first process gets three photos, all with leaves; the second gets four, with one leaf.
 pixels, labels = torch.randint(256, (7, 3, 32, 32)), torch.tensor([2, 4, 7, 0, 1, 5, -1])
-Step(network, torch.Tensor.float, config, 0)(pixels[distributed.share(7)], labels)
+Step(network, config, 0)(pixels[distributed.share(7)], labels)
 gradients = {name: parameter.grad for name, parameter in network.named_parameters()}
 torch.save(gradients, f"{distributed.rank()}-of-{distributed.world_size()}.pt")
 """

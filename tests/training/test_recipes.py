@@ -1,5 +1,6 @@
 import json
 
+import pandas as pd
 import pytest
 import torch
 
@@ -22,12 +23,16 @@ from hrn.training.setup import resolve
 )
 def test_the_whole_network_learns(recipe, settings, quick):
     classifier = hrn.train(**quick | settings | {"recipe": recipe}, relabel=0.25)
-    tuned, start = classifier.model.network.backbone, pretrained_backbone(classifier.config)
+    tuned, start = classifier.model.encoder.backbones[0], pretrained_backbone(quick["backbone"], 64)
     assert not torch.equal(next(tuned.parameters()), next(start.parameters()))
     assert classifier.metrics["levels"][-1]["oa"] > 0.25  # chance is 1 in 12
     assert classifier.metrics["scored_on"] == (
         "raw scores" if recipe == "paper" else "probabilities"
     )
+    table = pd.read_csv(classifier.run.predictions)
+    truth = table["truth"].str.split(" > ", expand=True)
+    for at, level in enumerate(classifier.metrics["levels"]):
+        assert (table[level["name"]] == truth[at]).mean() == pytest.approx(level["oa"])
     assert hrn.load(device="cpu").evaluate() == classifier.metrics | {"unknown": 0}
 
 

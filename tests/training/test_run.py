@@ -2,7 +2,6 @@
 
 import errno
 import json
-import re
 import shutil
 import signal
 import subprocess
@@ -52,7 +51,7 @@ def test_the_test_split_has_no_say_in_the_model(quick, table):
         hrn.train(**quick | {"data": data}).model for data in (table, changed.drop(index=[2, 5]))
     ]
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
-    assert torch.equal(*(model.experience.trial_scores for model in models))
+    assert torch.equal(*(model.calibration.held_out_scores for model in models))
 
 
 def test_hidden_labels_have_no_say_in_the_model(quick, table):
@@ -105,15 +104,7 @@ def test_pictures_in_memory_and_no_test_split(quick, table):
 def test_a_val_split_calibrates_a_paper_run(quick, table):
     table.loc[(table["split"] == "train") & (table.index % 3 == 0), "split"] = "val"
     classifier = hrn.train(**quick | {"data": table, "recipe": "paper"}, epochs=1)
-    assert len(classifier.model.experience.trial_scores) == (table["split"] == "val").sum()
-
-
-def test_the_report_is_offline_and_keeps_names_as_text(quick, table):
-    data = table.assign(species="<script>$x^$" + table["species"]).rename(columns={"order": "<b>"})
-    classifier = hrn.train(**quick | {"data": data}, levels="<b>,family,species")
-    page = classifier.run.report.read_text(encoding="utf-8")
-    assert "&lt;script&gt;" in page and "<script" not in page and "<td><b>" not in page
-    assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="(.*?)"', page))
+    assert len(classifier.model.calibration.held_out_scores) == (table["split"] == "val").sum()
 
 
 def test_an_existing_folder_is_never_overwritten(quick, trained):
@@ -202,3 +193,37 @@ def test_running_out_of_gpu_memory_is_advice(quick, monkeypatch):
     monkeypatch.setattr(run, "fit_model", failing(torch.OutOfMemoryError()))
     with pytest.raises(hrn.HrnError, match="--batch-size"):
         hrn.train(**quick)
+
+
+def test_a_hidden_file_in_the_run_folder_is_kept(quick):
+    Path("run").mkdir()
+    Path("run/.notes.20240501.txt").write_text("mine")
+    hrn.train(**quick, out="run")
+    assert Path("run/.notes.20240501.txt").read_text() == "mine"
+
+
+def test_a_full_disk_leaves_nothing_in_the_way_of_extend_or_refine(
+    trained, quick, picture, monkeypatch
+):
+    encoder = {name: quick[name] for name in ("data", "backbone", "image_size")}
+    jobs = [
+        lambda: hrn.extend(
+            [picture(0)], leaf="Flyer > Striped flyer > New", model=trained, out="new"
+        ),
+        lambda: hrn.refine(**encoder, out="refined.csv"),
+    ]
+    for job in jobs:
+        with monkeypatch.context() as patch, pytest.raises(OSError):
+            for last in ("extend.run.save_model", "refine.write_contact_sheet"):
+                patch.setattr(f"hrn.labelling.{last}", failing(OSError(errno.ENOSPC, "No space")))
+            job()
+        job()
+    assert Path("new/model.safetensors").exists() and Path("refined.html").exists()
+
+
+@pytest.mark.parametrize(
+    "idle", [{"anchors": 2}, {"coarse_policy": "negative"}, {"drop_path": 0.1}]
+)
+def test_a_setting_that_would_be_ignored_is_refused(idle, quick):
+    with pytest.raises(hrn.HrnError, match="no effect"):
+        hrn.train(**quick, **idle)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from hrn.graphs.fewshot.episodes import Episodes
 
 NODE_WIDTH = 128
-SHARPNESS = 20.0
+INVERSE_TEMPERATURE = 20.0
 """Cosines to prototypes start out multiplied by this."""
 
 
@@ -47,7 +47,7 @@ class Prototype(FewShotClassifier):
 
     def __init__(self) -> None:
         super().__init__()
-        self.log_sharpness = nn.Parameter(torch.tensor(SHARPNESS).log())
+        self.log_sharpness = nn.Parameter(torch.tensor(INVERSE_TEMPERATURE).log())
 
     def forward(self, task: Task) -> Prediction:
         points, supports = F.normalize(task.points, dim=2), task.labels.shape[1]

@@ -1,15 +1,17 @@
 """A few-shot network: an encoder under a classifier. And its file, `fewshot.safetensors`."""
 
+import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hrn import devices
+from hrn.encoders.backbone import Backbone
 from hrn.errors import HrnError
 from hrn.graphs.fewshot.classifiers import NODE_WIDTH, FewShotClassifier, Prototype, Task
 from hrn.graphs.fewshot.config import FewShotConfig
@@ -56,7 +58,12 @@ def _block(inputs: int, outputs: int, padding: int = 1, dropout: float = 0.0) ->
 
 FILE_NAME = "fewshot.safetensors"
 FORMAT = TensorFormat(
-    "hrn-fewshot", 1, "few-shot network", "Train one with hrn fewshot.", needs_checksum=False
+    "hrn-fewshot",
+    3,
+    "few-shot network",
+    "Train one with hrn fewshot.",
+    sealed_since=3,
+    checked_since=3,
 )
 
 _GRAPHS = {"gnn": GNN, "egnn": EGNN}
@@ -67,7 +74,14 @@ class Features(NamedTuple):
 
     width: int
     digest: str
-    """`Backbone.digest`, which tells apart weights and image sizes."""
+    """Of the backbone's spec and a sample of each of its tensors, whatever the precision."""
+
+    @classmethod
+    def of(cls, backbone: Backbone) -> Self:
+        digest = hashlib.blake2b(repr(backbone.spec).encode(), digest_size=8)
+        samples = torch.cat([tensor.flatten()[:64].float() for tensor in backbone.weights()])
+        digest.update(samples.cpu().numpy().tobytes())
+        return cls(backbone.width, digest.hexdigest())
 
 
 class Learner(nn.Module):

@@ -11,10 +11,10 @@ from hrn import devices
 from hrn.config import Config
 from hrn.data.collection import Collection
 from hrn.data.read import Data
-from hrn.encoders.backbone import pretrained_backbone
+from hrn.encoders.embedding import embed
 from hrn.errors import unknown
 from hrn.files import replacing, user_path, write_json
-from hrn.fitting.loop import Source
+from hrn.fitting.loop import FeatureSource, Source
 from hrn.fitting.self_training import fit_whitening
 from hrn.fitting.whitening import PCA, shape_neck
 from hrn.graphs.fewshot.config import CONV4, FewShotConfig
@@ -28,15 +28,14 @@ from hrn.graphs.fewshot.episodes import (
 )
 from hrn.graphs.fewshot.episodic import score, train_episodes
 from hrn.graphs.fewshot.learner import CONV4_VIEW, FILE_NAME, Features, Learner, save_learner
-from hrn.inference.embedding import embed
+from hrn.images.augmentation import paper_augmentation
 from hrn.models.head import Neck
-from hrn.models.network import Network
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.progress import log
 from hrn.runs import Run, refuse_existing
 from hrn.taxonomy import Taxonomy
-from hrn.training.setup import read_photos, resolve, without_objects
-from hrn.training.sources import FeatureSource, PhotoSource
+from hrn.training.setup import pretrained_encoder, read_photos, resolve, without_objects
+from hrn.training.sources import PhotoSource
 
 _SHARED_WITH_TRAIN = ("dataset", "data", "taxonomy", "levels", "backbone", "image_size", "seed")
 
@@ -128,20 +127,19 @@ def _untrained(
     """A network with its inputs. Only the training classes shape its neck."""
     if common.backbone == CONV4:
         torch.manual_seed(common.seed)
-        source = PhotoSource(collection.photos, CONV4_VIEW, paper=True, device=device)
+        source = PhotoSource(collection.photos, CONV4_VIEW, paper_augmentation, device)
         return Learner(config, None).to(device), source
-    backbone = pretrained_backbone(common)
-    network = Network(collection.tree, common, backbone).to_device(device)
-    features = embed(network, collection.photos, cached=True)
+    encoder = pretrained_encoder(common, device)
+    features = embed(encoder, collection.photos)
     if config.method == "prototype":
         config = replace(config, steps=0)  # on fixed features it has nothing to learn
     torch.manual_seed(common.seed)
-    learner = Learner(config, Features(features.shape[1], backbone.digest()))
+    learner = Learner(config, Features.of(encoder.backbones[0])._replace(width=encoder.width))
     seen = torch.from_numpy(np.isin(collection.nodes, np.concatenate(split.train)))
-    space, leaves = PCA.of(features[seen]), torch.from_numpy(collection.nodes)[seen]
-    gaussians = fit_whitening(collection.tree, space.points, PseudoLabels.as_given(leaves))
+    pca, leaves = PCA.of(features[seen]), torch.from_numpy(collection.nodes)[seen]
+    whitening = fit_whitening(collection.tree, pca.points, PseudoLabels.as_given(leaves))
     assert isinstance(learner.encoder, Neck)
-    shape_neck(learner.encoder, space, gaussians)
+    shape_neck(learner.encoder, pca, whitening)
     return learner.to(device), FeatureSource(features, device)
 
 

@@ -16,7 +16,7 @@ from hrn.runs import Run
 
 def anchors_of(model: Model) -> References:
     """The training photos that `model` attends to, on the CPU. Most methods have none."""
-    method = model.network.head.method
+    method = model.head.method
     if not isinstance(method, Attending):
         nothing = torch.zeros(0, dtype=torch.int64)
         return References(torch.zeros(0, method.width), nothing, nothing)

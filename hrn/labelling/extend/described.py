@@ -45,7 +45,7 @@ def described_prototypes(
         )
     tree = Taxonomy(whole.levels, [whole.paths[leaf] for leaf in described])
     nodes = renumbering(tree, whole)[tree.leaves]
-    seen = torch.isin(nodes, renumbering(model.tree, whole)[model.experience.exemplar_nodes])
+    seen = torch.isin(nodes, renumbering(model.tree, whole)[model.exemplars.nodes])
     if seen.sum() < _FEWEST_SEEN:
         raise HrnError(
             f"The attributes describe {int(seen.sum())} leaves that the model has seen photos of, "
@@ -71,8 +71,8 @@ def _looks(
     model: Model, tree: Taxonomy, paths: Sequence[NodePath], photos: Sequence[Tensor]
 ) -> Tensor:
     """[N, D] the mean direction of as many photos of each leaf as the new ones have."""
-    exemplars = after_neck(model, model.experience.exemplars)
-    owners = renumbering(model.tree, tree)[model.experience.exemplar_nodes]
+    exemplars = after_neck(model, model.exemplars.features)
+    owners = renumbering(model.tree, tree)[model.exemplars.nodes]
     looks = torch.zeros(len(tree), exemplars.shape[1])
     for leaf in owners.unique():
         looks[leaf] = mean_direction(exemplars[owners == leaf][: len(photos[0])])

@@ -13,19 +13,18 @@ from scipy.optimize import least_squares
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hrn.config import Config
-from hrn.fitting.loop import train_epochs
+from hrn import devices
+from hrn.config import Optimisation
+from hrn.fitting.fit import EXEMPLARS_PER_LEAF
+from hrn.fitting.loop import FeatureSource, train_epochs
 from hrn.labelling.extend.anchors import anchors_of
 from hrn.labelling.extend.inheritance import Inheritance, renumbering
 from hrn.models.calibration import Calibration
-from hrn.models.head import Head
+from hrn.models.head import Head, Neck, new_head
 from hrn.models.losses import IMPOSSIBLE
-from hrn.models.model import Model
-from hrn.models.network import Network
+from hrn.models.model import Exemplars, Model
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import ROOT, NodePath, Taxonomy
-from hrn.training.fit import EXEMPLARS_PER_LEAF
-from hrn.training.sources import FeatureSource
 
 _RATE = 2e-3
 _STEPS = 40
@@ -33,7 +32,7 @@ _STEPS_WITHOUT_NECK = 150
 """On features that are not whitened, the nearest prototype is a poorer start."""
 _MOST_PROBES = 1024
 _REACH = 5
-"""How far the logarithm of the sharpness, and the unlisted leaves' logit, may move."""
+"""How far the logarithm of the inverse_temperature, and the unlisted leaves' logit, may move."""
 
 
 _BORROWED = 8
@@ -99,7 +98,7 @@ def prototypes_in(tree: Taxonomy, model: Model) -> Tensor:
 @torch.no_grad()
 def after_neck(model: Model, features: Tensor) -> Tensor:
     """[K, D] float32 on the CPU, from `features` [K, F]."""
-    return model.network.head.neck(features.to(model.network.device).float()).cpu()
+    return model.head.neck(features.to(model.device).float()).cpu()
 
 
 def graft(model: Model, leaves: Sequence[NewLeaf]) -> Model:
@@ -111,38 +110,35 @@ def graft(model: Model, leaves: Sequence[NewLeaf]) -> Model:
     prototypes = prototypes[tree.leaves]
     fresh = [leaf.features[:EXEMPLARS_PER_LEAF].half() for leaf in leaves]
     fresh_nodes = nodes.repeat_interleave(torch.tensor(list(map(len, fresh))))
-    experience = model.experience._replace(
-        exemplars=torch.cat([*fresh, model.experience.exemplars]),
-        exemplar_nodes=torch.cat([fresh_nodes, moved[model.experience.exemplar_nodes]]),
+    exemplars = Exemplars(
+        torch.cat([*fresh, model.exemplars.features]),
+        torch.cat([fresh_nodes, moved[model.exemplars.nodes]]),
     )
-
-    torch.manual_seed(model.config.seed)
     anchors = anchors_of(model)
-    points = torch.cat([anchors.vectors, after_neck(model, experience.exemplars)])
-    owners = torch.cat([moved[anchors.leaves], experience.exemplar_nodes])
-    lesson = replay(tree, prototypes, points, owners, len(anchors.leaves) + len(fresh_nodes))
-    network = Network(tree, model.config, model.network.backbone).to_device(model.network.device)
-    _fit(network, model.network, lesson)
-    calibration = Calibration(len(tree.levels), prototypes)
-    calibration.gates.copy_(model.calibration.gates)
-    calibration.sibling_sharpness.copy_(model.calibration.sibling_sharpness)
-    calibration.load_state_dict(_matching(model, network.head, moved), strict=False)
-    return Model(network, calibration.to(network.device), experience)
+    points = torch.cat([anchors.vectors, after_neck(model, exemplars.features)])
+    owners = torch.cat([moved[anchors.leaves], exemplars.nodes])
+    with devices.seeded(model.config.seed, model.device):
+        buffer = replay(tree, prototypes, points, owners, len(anchors.leaves) + len(fresh_nodes))
+        encoder, head = new_head(tree, model.encoder, model.config)
+        _fit(head.eval(), tree, model, buffer)
+        matched = _matching(model, head, moved)
+    state = model.calibration.state_dict() | matched | {"prototypes": prototypes}
+    return Model(tree, model.config, encoder, head, Calibration.from_state(state), exemplars)
 
 
-def _fit(network: Network, old: Network, lesson: ReplayBuffer) -> None:
-    """Learn the new nodes' weights. The old ones stay: they saw photos that the lesson lacks."""
-    head, source = network.head, FeatureSource(lesson.points, network.device)
-    inheritance = Inheritance(head, old.head, network.tree, old.tree)
+def _fit(head: Head, tree: Taxonomy, old: Model, buffer: ReplayBuffer) -> None:
+    """Learn the new nodes' weights. The old ones stay: they saw photos that the buffer lacks."""
+    source = FeatureSource(buffer.points, old.device)
+    inheritance = Inheritance(head, old.head, tree, old.tree)
     inheritance.pass_on()  # a method may start from what its hidden layers make of the points
     with torch.no_grad():
-        head.method.prepare(source.__getitem__, lesson.targets)
-    rows = torch.arange(len(lesson.points))
-    steps = _STEPS_WITHOUT_NECK if network.config.spatial else _STEPS
-    schedule = Config(seed=network.config.seed, steps=steps, learning_rate=_RATE)
+        head.method.prepare(source.__getitem__, buffer.targets)
+    rows = torch.arange(len(buffer.points))
+    steps = _STEPS if isinstance(head.neck, Neck) else _STEPS_WITHOUT_NECK
+    schedule = Optimisation(seed=old.config.seed, steps=steps, learning_rate=_RATE)
     neck, head.neck = head.neck, nn.Identity()  # the points have passed it already
     with inheritance.held():
-        train_epochs(head, source, rows, lesson.targets, schedule)
+        train_epochs(head, source, rows, buffer.targets, schedule)
     head.neck = neck
 
 
@@ -152,9 +148,9 @@ def _matching(model: Model, head: Head, moved: Tensor) -> dict[str, Tensor]:
 
     No held-out photo is at hand, so the two are compared on hard cases that are made up.
     """
-    old, index = model.calibration, model.network.head.method.index
+    old, index = model.calibration, model.head.method.index
     probes = _hard_cases(model)
-    before, after = (some.method.evidence(some(probes)) for some in (model.network.head, head))
+    before, after = (some.method.evidence(some(probes)) for some in (model.head, head))
     is_inner, complete = torch.from_numpy(~model.tree.is_leaf), bool(old.unlisted <= IMPOSSIBLE)
 
     def habits(logits: Tensor) -> Tensor:
@@ -165,24 +161,28 @@ def _matching(model: Model, head: Head, moved: Tensor) -> dict[str, Tensor]:
     def settings(free: np.ndarray) -> dict[str, Tensor]:
         scale, shift = torch.from_numpy(free)
         unlisted = old.unlisted.cpu() + (0 if complete else shift)
-        return {"sharpness": old.sharpness.cpu() * scale.exp(), "unlisted": unlisted}
+        return {
+            "inverse_temperature": old.inverse_temperature.cpu() * scale.exp(),
+            "unlisted": unlisted,
+        }
 
     wanted = habits(old.logits(index, before).cpu())
     evidence = old.among_siblings(index, after[:, moved]).cpu().double()
 
     def mismatch(free: np.ndarray) -> np.ndarray:
-        sharpness, unlisted = settings(free).values()
+        inverse_temperature, unlisted = settings(free).values()
         # The second half keeps a setting where it was if nothing speaks for a change.
-        return np.append(habits(sharpness * evidence + unlisted * is_inner) - wanted, 1e-3 * free)
+        return np.append(
+            habits(inverse_temperature * evidence + unlisted * is_inner) - wanted, 1e-3 * free
+        )
 
     return settings(least_squares(mismatch, np.zeros(2), bounds=(-_REACH, _REACH)).x)
 
 
 def _hard_cases(model: Model) -> Tensor:
     """[T, F] features, each up to halfway from an exemplar to the likest one of another leaf."""
-    experience = model.experience
-    rows = torch.randperm(len(experience.exemplars))[:_MOST_PROBES]
-    features, leaves = experience.exemplars[rows].float(), experience.exemplar_nodes[rows]
+    rows = torch.randperm(len(model.exemplars.nodes))[:_MOST_PROBES]
+    features, leaves = model.exemplars.features[rows].float(), model.exemplars.nodes[rows]
     unit = F.normalize(after_neck(model, features), dim=1)
     rivals = (unit @ unit.T).masked_fill(leaves[:, None] == leaves, -2).argmax(dim=1)
-    return features.lerp(features[rivals], torch.rand(len(rows), 1) / 2).to(model.network.device)
+    return features.lerp(features[rivals], torch.rand(len(rows), 1) / 2).to(model.device)

@@ -11,13 +11,13 @@ from hrn import devices
 from hrn.data.collection import Collection
 from hrn.data.sheets.reading import read_sheet
 from hrn.data.sheets.writing import write_csv
+from hrn.encoders.embedding import embed
 from hrn.errors import HrnError, unknown
-from hrn.files import user_path, write_json
+from hrn.files import all_or_none, user_path, write_json
 from hrn.graphs.class_graph import FROM_ATTRIBUTES
 from hrn.images.photo import Photo
 from hrn.inference.assessment import assess
 from hrn.inference.classifier import Classifier, Photos, load, photos_in
-from hrn.inference.embedding import embed
 from hrn.inference.saved_split import split_table
 from hrn.labelling.extend.anchors import carry_thumbnails
 from hrn.labelling.extend.described import described_prototypes
@@ -55,7 +55,7 @@ def extend(
     old = model if isinstance(model, Classifier) else load(model, device)
     path = new_path(old.tree, leaf if isinstance(leaf, str) else SEPARATOR.join(leaf))
     with devices.explaining_memory():
-        features = embed(old.model.network, shown, cached=not old.config.tunes_backbone)
+        features = embed(old.model.encoder, shown)
         if attributes is None:
             prototype = prototype_from_photos(old.model, features, method)
         else:
@@ -149,11 +149,12 @@ def _save(model: Model, learned: Collection, before: Classifier, out: str | Path
     if old and old.metrics.is_file():
         name = read_json(old.metrics)["data"]
     run = Run.create(out, f"{model.config.method}-extended")
-    write_json(run.config, config)
-    if len(split):
-        write_csv([split], run.split)
-    # Nothing is scored, as the old photos may be gone. `evaluate` scores them if they are not.
-    write_json(run.metrics, assess(model, learned.split("test")).metrics | {"data": name})
-    carry_thumbnails(before, model, learned, run)
-    save_model(model, run.model)  # last, as this file marks the run as finished
+    with all_or_none(run.folder):
+        write_json(run.config, config)
+        if len(split):
+            write_csv([split], run.split)
+        # Nothing is scored, as the old photos may be gone. `evaluate` scores them if they are not.
+        write_json(run.metrics, assess(model, learned.split("test")).metrics | {"data": name})
+        carry_thumbnails(before, model, learned, run)
+        save_model(model, run.model)  # last, as this file marks the run as finished
     return run

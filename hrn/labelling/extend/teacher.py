@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from hrn.errors import HrnError
 from hrn.files import user_path
-from hrn.graphs.fewshot.classifiers import SHARPNESS, Task
-from hrn.graphs.fewshot.learner import FILE_NAME, Learner, load_learner
+from hrn.graphs.fewshot.classifiers import INVERSE_TEMPERATURE, Task
+from hrn.graphs.fewshot.learner import FILE_NAME, Features, Learner, load_learner
 from hrn.labelling.extend.graft import after_neck
 from hrn.models.model import Model
 from hrn.progress import log
@@ -44,20 +44,21 @@ def own_prototype(model: Model, features: Tensor) -> Tensor:
 def find_teacher(method: str, model: Model) -> Learner:
     """The network in the run folder `method`, or the newest `gnn` or `egnn` one under `runs/`."""
     place = _newest(method) if method in ("gnn", "egnn") else user_path(method)
-    teacher, network = load_learner(place), model.network
-    same = teacher.features and teacher.features.digest == network.backbone.digest()
-    if not same or model.config.tunes_backbone:
+    teacher = load_learner(place)
+    if teacher.features != Features.of(model.encoder.backbones[0])._replace(
+        width=model.encoder.width
+    ):
         raise HrnError(
             f"{place} was trained on other features than this model's. A teacher needs a model of "
             "the frozen recipe, with the same --backbone and --image-size. Train one so, or use "
             "--method prototype."
         )
-    if (leaves := len(model.experience.exemplar_nodes.unique())) < teacher.config.ways - 1:
+    if (leaves := len(model.exemplars.nodes.unique())) < teacher.config.ways - 1:
         raise HrnError(
             f"{place} needs {teacher.config.ways - 1} known leaves beside the new one, and the "
             f"model has {leaves}. Train it with fewer --ways, or use --method prototype."
         )
-    return teacher.to(network.device)
+    return teacher.to(model.device)
 
 
 def taught_prototype(model: Model, features: Tensor, teacher: Learner) -> Tensor:
@@ -78,7 +79,7 @@ def taught_prototype(model: Model, features: Tensor, teacher: Learner) -> Tensor
     optimizer = torch.optim.SGD([direction], lr=0.01)
     for _ in range(_STEPS):
         prototypes = torch.cat([F.normalize(direction, dim=0)[None], rivals])
-        loss = F.cross_entropy(SHARPNESS * points @ prototypes.T, wanted)
+        loss = F.cross_entropy(INVERSE_TEMPERATURE * points @ prototypes.T, wanted)
         optimizer.zero_grad()
         (loss + _LOYALTY * (direction - start).square().sum()).backward()
         optimizer.step()
@@ -99,7 +100,7 @@ def _newest(method: str) -> Path:
 
 def _rivals(model: Model, direction: Tensor, count: int) -> tuple[Tensor, list[Tensor]]:
     """The prototypes [count, D] nearest to `direction`, and those leaves' exemplars."""
-    exemplars, nodes = model.experience.exemplars.float(), model.experience.exemplar_nodes
+    exemplars, nodes = model.exemplars.features.float(), model.exemplars.nodes
     leaves = nodes.unique()
     columns = torch.searchsorted(torch.from_numpy(model.tree.leaves), leaves)
     prototypes = model.calibration.prototypes.cpu()[columns]

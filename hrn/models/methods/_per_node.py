@@ -14,6 +14,7 @@ from hrn.taxonomy import ROOT
 class PerNode(Method):
     """Outputs are [B, N], a logit for each node, trained by binary cross-entropy."""
 
+    options: ClassVar[tuple[str, ...]] = ("coarse_policy",)
     reserve: ClassVar[float] = 1.5
     """Outside the paper recipe, a layer of n sigmoids starts at odds of 1 to n ** `reserve`."""
 

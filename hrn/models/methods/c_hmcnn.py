@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from hrn.config import Config
+from hrn.config import HeadSettings
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.method import method
 from hrn.models.methods._light import LightLayer, start_at_prototypes
@@ -28,7 +28,7 @@ class CHMCNN(PerNode):
     reserve = 2.0
     defaults: ClassVar = {"learning_rate": 4e-4, "noise": 0.5}
 
-    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+    def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
         hidden = HIDDEN if config.spatial else width
         self.layers = nn.Sequential(self._hidden(width), self._hidden(hidden))

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from hrn.config import Config
+from hrn.config import HeadSettings
 from hrn.models.losses import IMPOSSIBLE, cross_entropy
 from hrn.models.method import Method, method
 from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
@@ -20,7 +20,7 @@ class Flat(Method):
     leaves_only = True
     defaults: ClassVar = {"learning_rate": 2e-3}
 
-    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+    def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
         self.leaf_head = self.output_layer(width, len(tree.leaves))
 

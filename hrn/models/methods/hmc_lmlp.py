@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from hrn.config import Config
+from hrn.config import HeadSettings
 from hrn.models.method import method
 from hrn.models.methods._light import LightLayer, start_at_prototypes
 from hrn.models.methods._per_node import PerNode
@@ -22,7 +22,7 @@ class HMCLMLP(PerNode):
 
     defaults: ClassVar = {"learning_rate": 4e-4, "noise": 0.5}
 
-    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+    def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
         hidden = HIDDEN if config.spatial else width
         self.layers = nn.ModuleList(self._hidden(width + above) for above in [0, *tree.sizes[:-1]])

@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from hrn.config import Config
+from hrn.config import HeadSettings
 from hrn.models.method import method
 from hrn.models.methods._light import LightLayer, start_at_prototypes
 from hrn.models.methods._per_node import PerNode
@@ -26,7 +26,7 @@ class HMCN(PerNode):
 
     defaults: ClassVar = {"learning_rate": 1.5e-4, "noise": 0.5}
 
-    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+    def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
         hidden = HIDDEN if config.spatial else width
         flow_inputs = [width] + [hidden + width] * (len(tree.levels) - 1)

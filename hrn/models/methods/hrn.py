@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from hrn.config import Config
+from hrn.config import HeadSettings
 from hrn.encoders.backbone import Backbone
 from hrn.models.losses import IMPOSSIBLE, cross_entropy, tree_loss
 from hrn.models.method import Method, method
@@ -30,7 +30,7 @@ class HRN(Method):
 
     defaults: ClassVar[dict[str, Any]] = {"learning_rate": 3e-4}
 
-    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+    def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
         hidden = BLOCK_WIDTH if config.spatial else width
         convolutions = [_convolutions(width) for _ in tree.levels] if config.spatial else []

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hrn.config import Config
+from hrn.config import HeadSettings
 from hrn.models.losses import tree_loss
 from hrn.models.method import Method, method
 from hrn.models.methods._per_level import PerLevel
@@ -25,7 +25,7 @@ class TrunkOnly(HRN):
     defaults: ClassVar = Flat.defaults  # a single linear layer, as there
     pool = Method.pool
 
-    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+    def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         Method.__init__(self, tree, width, config)  # HRN's own would build the blocks
         self.node_heads = nn.ModuleList(self.output_layer(width, size) for size in tree.sizes)
         self.leaf_head = self.output_layer(width, len(tree.leaves))
@@ -80,6 +80,7 @@ class NodeBCE(PerNode, _NodeHeads):
 class TreeLossOnly(PerNode, _NodeHeads):
     """The tree loss without the leaves' cross-entropy, scored on the sigmoids at every level."""
 
+    options = ()
     output_layer = HRN.output_layer
 
     def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:

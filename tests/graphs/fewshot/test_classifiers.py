@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from hrn import HrnError
+from hrn.fitting.loop import FeatureSource
 from hrn.graphs.fewshot.classifiers import PairNetwork, Prototype, Task
 from hrn.graphs.fewshot.config import FewShotConfig
 from hrn.graphs.fewshot.egnn import edge_loss, first_edges, next_edges, vote
@@ -15,7 +16,6 @@ from hrn.graphs.fewshot.episodes import Sampler, Shape
 from hrn.graphs.fewshot.episodic import score, train_episodes
 from hrn.graphs.fewshot.gnn import Asker
 from hrn.graphs.fewshot.learner import Conv4, Features, Learner, load_learner, save_learner
-from hrn.training.sources import FeatureSource
 
 GNN = {"method": "gnn"}
 EGNN = {"method": "egnn"}

@@ -5,21 +5,19 @@ import torch
 from torch.nn import functional as F
 
 from hrn.config import Config
-from hrn.encoders.backbone import pretrained_backbone
 from hrn.fitting.head import HeadFitter
-from hrn.fitting.loop import train_epochs
+from hrn.fitting.loop import FeatureSource, train_epochs
 from hrn.labelling.extend import graft as grafting
 from hrn.labelling.extend.graft import NewLeaf, graft, replay
 from hrn.labelling.extend.inheritance import renumbering
 from hrn.labelling.extend.teacher import own_prototype
 from hrn.models.calibration import Calibration
+from hrn.models.head import new_head
 from hrn.models.method import METHODS
-from hrn.models.model import Memory, Model
-from hrn.models.network import Network
+from hrn.models.model import Exemplars, Model
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import ROOT, Taxonomy
-from hrn.training.setup import resolve
-from hrn.training.sources import FeatureSource
+from hrn.training.setup import pretrained_encoder, resolve
 
 OLD = Taxonomy("ofs", [(o, f, s) for o in "bc" for f in "de" for s in "fg"])
 NEW = [("b", "d", "a"), ("a", "x", "y")]
@@ -36,24 +34,24 @@ def old_model(blobs, backbone, **settings):
     """A model of `OLD`, whose head is fitted on made-up features."""
     config, device = resolve(backbone=backbone, image_size=64, device="cpu", **settings)
     torch.manual_seed(0)
-    network = Network(OLD, config, pretrained_backbone(config))
-    features, leaves = photos(blobs, network.feature_width, seed=0)
+    encoder, head = new_head(OLD, pretrained_encoder(config, device), config)
+    features, leaves = photos(blobs, encoder.width, seed=0)
     known = torch.isin(leaves, moved := renumbering(OLD, WHOLE))
     features, leaves = features[known], torch.searchsorted(moved, leaves[known])
     if config.spatial:
         lesson = FeatureSource(features, device), torch.arange(80), PseudoLabels.as_given(leaves)
-        train_epochs(network.head, *lesson, Config(steps=20, learning_rate=3e-3))
+        train_epochs(head, *lesson, Config(steps=20, learning_rate=3e-3))
     else:
-        head_config = config.for_head(network.head.method.defaults)
+        head_config = config.for_head(head.method.defaults)
         fitter = HeadFitter(OLD, features, leaves, True, head_config, device)
-        network.head = fitter.fit(torch.arange(len(leaves))).head
-    means = F.normalize(network.head.neck(features), dim=1).view(8, 10, -1).mean(dim=1)
-    experience = Memory(features[::2].half(), leaves[::2], torch.zeros(0, 3), torch.zeros(0, 3))
-    return Model(network, Calibration(3, F.normalize(means, dim=1)), experience)
+        head = fitter.fit().head
+    means = F.normalize(head.neck(features), dim=1).view(8, 10, -1).mean(dim=1)
+    exemplars = Exemplars(features[::2].half(), leaves[::2])
+    return Model(OLD, config, encoder, head, Calibration(3, F.normalize(means, dim=1)), exemplars)
 
 
 def grown(model, blobs):
-    features, leaves = photos(blobs, model.network.feature_width, seed=0)
+    features, leaves = photos(blobs, model.encoder.width, seed=0)
     for path in NEW:
         shots = features[leaves == WHOLE.index(path)][:5]
         model = graft(model, [NewLeaf(path, own_prototype(model, shots), shots)])
@@ -61,7 +59,7 @@ def grown(model, blobs):
 
 
 def accuracy(model, blobs):
-    features, leaves = photos(blobs, model.network.feature_width, seed=1)
+    features, leaves = photos(blobs, model.encoder.width, seed=1)
     best = model.probabilities(features)[:, WHOLE.leaves].argmax(dim=1)
     return (WHOLE.leaves[best] == leaves.numpy()).mean()
 
@@ -82,7 +80,9 @@ def test_other_recipes_keep_their_features(name, recipe, blobs, tiny_resnet, mon
     before = old_model(blobs, tiny_resnet, method=name, recipe=recipe)
     weights = {key: value.clone() for key, value in before.state_dict().items()}
     after, pixels = grown(before, blobs), 255 * torch.rand(2, 3, 64, 64)
-    assert torch.equal(after.network.embed(pixels), before.network.embed(pixels))
+    assert torch.equal(
+        after.encoder.backbones[0].embed(pixels), before.encoder.backbones[0].embed(pixels)
+    )
     assert all(torch.equal(value, before.state_dict()[key]) for key, value in weights.items())
     assert accuracy(after, blobs) > 0.9
 
@@ -91,16 +91,16 @@ def test_other_recipes_keep_their_features(name, recipe, blobs, tiny_resnet, mon
 def test_hrns_outputs_for_the_old_nodes_do_not_change(recipe, blobs, tiny_resnet, monkeypatch):
     monkeypatch.setattr(grafting, "_STEPS_WITHOUT_NECK", 1)
     before = old_model(blobs, tiny_resnet, recipe=recipe)
-    features, _ = photos(blobs, before.network.feature_width, seed=1)
-    old, new = (model.network.head(features) for model in (before, grown(before, blobs)))
+    features, _ = photos(blobs, before.encoder.width, seed=1)
+    old, new = (model.head(features) for model in (before, grown(before, blobs)))
     torch.testing.assert_close(new[:, renumbering(OLD, WHOLE)], old[:, : len(OLD)])
 
 
 def test_the_model_stays_as_sure_of_itself_as_it_was(blobs, tiny_resnet):
     before = old_model(blobs, tiny_resnet, recipe="frozen")
-    before.calibration.sharpness.fill_(0.2)
+    before.calibration.inverse_temperature.fill_(0.2)
     before.calibration.unlisted.fill_(0.5)
-    features, leaves = photos(blobs, before.network.feature_width, seed=1)
+    features, leaves = photos(blobs, before.encoder.width, seed=1)
     features = features[leaves > WHOLE.index(("b", "e", "g"))]
     old, new = (
         model.probabilities(features)[:, model.tree.leaves].amax(dim=1).mean().item()

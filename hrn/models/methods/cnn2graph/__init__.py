@@ -10,12 +10,23 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hrn.config import Config
+from hrn.config import HeadSettings
 from hrn.errors import HrnError
-from hrn.models.graph_attention import Attention, DotProductAttention, GraphAttention, NearIdentity
-from hrn.models.graph_losses import leaves_under, pair_loss, summed_cross_entropy, triplet_loss
-from hrn.models.losses import IMPOSSIBLE, cross_entropy, masked_mean
+from hrn.models.losses import (
+    IMPOSSIBLE,
+    cross_entropy,
+    leaves_under,
+    masked_mean,
+    summed_cross_entropy,
+)
 from hrn.models.method import NO_PHOTO, Attending, References, method
+from hrn.models.methods.cnn2graph.attention import (
+    Attention,
+    DotProductAttention,
+    GraphAttention,
+    NearIdentity,
+)
+from hrn.models.methods.cnn2graph.losses import pair_loss, triplet_loss
 from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
 from hrn.models.pseudo_labels import PseudoLabels, group_by_leaf
 from hrn.taxonomy import ROOT, Taxonomy
@@ -32,6 +43,7 @@ class CNN2Graph(Attending):
     In training, a batch ends with the `anchor_rows`: anchors whose features are computed anew.
     """
 
+    options = ("aggregator", "anchors", "proxies", "self_loop")
     attend: Attention
     anchor_features: Tensor
     """[C * K, F] K anchors per leaf, without augmentation."""
@@ -40,7 +52,7 @@ class CNN2Graph(Attending):
     _drawn: Tensor
     """The anchors that have a photo, in a random order."""
 
-    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+    def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
         leaves = len(tree.leaves)
         _check(config, leaves)
@@ -180,7 +192,7 @@ class CNN2Transformer(CNN2Graph):
 
     defaults: ClassVar = {"learning_rate": 4e-3}
 
-    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+    def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
         self.attend = DotProductAttention(width, sets=2)
         messages = (2 + config.self_loop) if config.aggregator == "concat" else 0
@@ -202,7 +214,7 @@ class CNN2GNN(CNN2Graph):
     defaults: ClassVar = {"learning_rate": 3e-3, "steps": 50}
     attend: GraphAttention
 
-    def __init__(self, tree: Taxonomy, width: int, config: Config) -> None:
+    def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
         self.attend = GraphAttention(width)
 
@@ -213,7 +225,7 @@ class CNN2GNN(CNN2Graph):
         return torch.stack(messages).sum(dim=0)
 
 
-def _check(config: Config, leaves: int) -> None:
+def _check(config: HeadSettings, leaves: int) -> None:
     if config.spatial:
         raise HrnError(
             f"--method {config.method} has no paper recipe, which is that of HRN's paper. "

@@ -1,0 +1,42 @@
+"""Finding a photo's subject from where a transformer's class token attends.
+
+A box is x, y, width and height, in fractions of the picture.
+"""
+
+import numpy as np
+from scipy import ndimage
+
+WHOLE = np.array([0, 0, 1, 1], np.float32)
+
+WORTH_CROPPING = (0.7, 0.4)
+"""The most area that the first and the second crop may keep. A small subject is found roughly in
+the whole frame, and then exactly in that crop."""
+
+_SMOOTHING = 0.7
+_LEAST_SIDE = 0.15
+_LEAST_ASPECT = 0.75
+
+
+def subject_box(attention: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """[4] the box around the strongest region of `attention` [H, W] over a picture of `size`."""
+    smooth = ndimage.gaussian_filter(attention, _SMOOTHING)
+    regions, count = ndimage.label(smooth >= smooth.mean(), np.ones((3, 3)))
+    if not count:
+        return WHOLE
+    strongest = np.bincount(regions.ravel(), attention.ravel() ** 2)[1:].argmax()
+    rows, columns = ndimage.find_objects(regions)[strongest]
+    corners = (
+        np.array([[columns.start, rows.start], [columns.stop, rows.stop]]) / smooth.shape[::-1]
+    )
+    # The crop is stretched to a square, so it should not be far from one.
+    sides = np.maximum(corners[1] - corners[0], _LEAST_SIDE) * size
+    extent = np.minimum(np.maximum(sides, _LEAST_ASPECT * sides.max()) / size, 1)
+    start = np.clip(corners.mean(axis=0) - extent / 2, 0, 1 - extent)
+    return np.concatenate([start, extent]).astype(np.float32)
+
+
+def within(outer: tuple[float, ...] | None, inner: np.ndarray) -> tuple[float, float, float, float]:
+    """The box `inner` of the box `outer`, as a box of the whole picture."""
+    x, y, width, height = outer or (0, 0, 1, 1)
+    left, top, across, down = inner.tolist()
+    return x + left * width, y + top * height, across * width, down * height
