@@ -73,9 +73,9 @@ def as_latex(tables: list[Table]) -> str:
 
 
 def _latex_table(table: Table) -> str:
-    style = table.text.rename_axis([None, None]).style.format(_latex).format_index(_latex)
+    style = table.text.rename_axis([None, None]).style.format(_latex_entry).format_index(_latex)
     style.apply(lambda _: np.where(table.bold, "textbf:--rwrap", ""), axis=None)
-    style.set_table_styles([{"selector": "footnotesize", "props": ":"}])
+    style.set_table_styles([{"selector": r"footnotesize\tabcolsep=3pt", "props": ":"}])
     latex = style.to_latex(
         caption=_latex(f"{table.title}. {table.note}"),
         column_format="ll" + "r" * table.text.shape[1],
@@ -85,6 +85,14 @@ def _latex_table(table: Table) -> str:
         clines="skip-last;data",
     )
     return re.sub(r"\\cline.*\n(\\bottomrule\n)?", lambda rule: rule[1] or "\\midrule\n", latex)
+
+
+def _latex_entry(text: str) -> str:
+    """An interval goes under its difference, so that five ratios fit on a page."""
+    if not text.endswith("]"):
+        return _latex(text)
+    lines = text.replace(" ", r"$\\\scriptsize$", 1)
+    return r"\begin{tabular}[t]{@{}r@{}}$" + lines + r"$\end{tabular}"
 
 
 def _markdown(text: str) -> str:
