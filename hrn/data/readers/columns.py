@@ -34,6 +34,8 @@ _LADDERS = [
 
 LABEL_HEADERS = {"label", "labels", "taxon", "taxonomy", "lineage", "path", "name"}
 LEVEL_HEADERS = LABEL_HEADERS.union(*_LADDERS)
+_CLASS_HEADERS = {"kind", "type", "category", "supercategory", "clade"}
+"""Beside familiar ranks, these are levels wherever they fit into the tree."""
 
 _REMARKS = {UNNAMED} | set(
     _words(
@@ -130,7 +132,7 @@ def infer_levels(table: pd.DataFrame, file: str, *, row_per_leaf: bool = False) 
         if header_key(levels[-1]) in _SYNONYMS:  # A catalogue number does not divide a species.
             others = [name for name in others if name not in free]
         fitting = [name for name in others if _may_be_level(codes, name, levels)]
-        clear = not fitting
+        clear = all(header_key(name) in _CLASS_HEADERS and name not in free for name in fitting)
         if fitting := [name for name in fitting if name not in free]:
             levels = _coarse_to_fine(codes, levels + fitting)
     else:
