@@ -19,3 +19,9 @@ def test_an_unknown_name(hrn_cli):
     result = hrn_cli("tree", "birds")
     assert result.exit_code == 1
     assert "aircraft, cars, cub, cub-paper" in result.stderr
+
+
+def test_a_tree_is_written_as_a_table(hrn_cli):
+    result = hrn_cli("tree", "aircraft", "--out", "tree.csv")
+    assert result.exit_code == 0
+    assert hrn_cli("tree", "tree.csv").stdout == result.stdout

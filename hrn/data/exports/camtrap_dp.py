@@ -243,7 +243,7 @@ def _lineages(names: Iterable[str], taxa: Sheet) -> pd.DataFrame:
         above = RANKS[: RANKS.index(rank)]
         lineages[name] = {parent: lineage.get(parent, "") for parent in above} | {rank: name}
     table = pd.DataFrame(lineages.values(), list(lineages), RANKS)
-    return table.fillna("").astype("str")
+    return table.astype("str").fillna("")
 
 
 def _unplaced(lineages: pd.DataFrame) -> list[str]:

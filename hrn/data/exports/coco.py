@@ -66,13 +66,13 @@ def adapt(document: Any, file: Path, base: Path) -> Export | None:
     annotated = annotated[boxed | ~annotated.index.isin(annotated.index[boxed])]
 
     licenses = [entry for entry in document.get("licenses") or [] if isinstance(entry, dict)]
-    terms = {str(entry.get("id")): entry.get("url") or entry.get("name") for entry in licenses}
+    terms = {str(e.get("id")): str(e.get("url") or e.get("name") or "") for e in licenses}
     photos = pd.DataFrame(
         {
             "image": paths,
             "observation": sheet["seq_id"],
             "group": sheet["location"],
-            "license": sheet["license"].map(terms).fillna(sheet["license"]),
+            "license": sheet["license"].replace(terms),
             "author": sheet["rights_holder"],
         }
     )
