@@ -3,9 +3,8 @@
 import hashlib
 import json
 import mimetypes
-import os
+import posixpath
 import shutil
-import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -24,6 +23,7 @@ from hrn.data.exports.export import BOX, FRAME_TYPES, RANKS, Export, Sheet, clip
 from hrn.data.sheets.writing import write_csv
 from hrn.errors import HrnError, printable
 from hrn.files import replacing, user_path
+from hrn.images.finding import file_key, is_photo_name
 from hrn.progress import log
 from hrn.taxonomy import ROOT, Taxonomy
 
@@ -151,8 +151,14 @@ class _Results:
     """A detector's results, or none, to which answers are added."""
 
     def __init__(self, boxes: Path | None, source: Path | None) -> None:
-        self._root = source if source and source.is_dir() else None
-        self._base = source.parent if source and not self._root else Path()
+        # Answers name a plain folder's photos from the working folder, and a table's from its own.
+        self._root: Path | None = None
+        self._base = Path()
+        if source and source.is_dir():
+            export = open_source(source)
+            self._root, self._base = (None, export.base) if export else (source, Path())
+        elif source and not is_photo_name(source.name):
+            self._base = source.parent
         self._nodes: dict[tuple[str, ...], str] = {}
         self._added: dict[str, dict[str, Any]] = {}
         self._detected: dict[str, dict[str, Any]] = {}
@@ -209,9 +215,11 @@ class _Results:
 
     def _find(self, image: str) -> dict[str, Any] | None:
         """The detector's frame for a photo, whichever folder the detector's paths start from."""
-        roots = [self._base, *filter(None, [self._root])]
-        keys = [self._relative(image), *((root / image).absolute() for root in roots)]
-        return next(filter(None, (self._detected.get(_path_key(key)) for key in keys)), None)
+        steps = _path_key((self._base / image.replace("\\", "/")).absolute()).split("/")
+        # The longest match comes first: every camera has an IMG_0001.JPG.
+        inside = self._relative(image).count("/") if self._root else 0
+        tails = ("/".join(steps[start:]) for start in range(len(steps) - inside))
+        return next(filter(None, map(self._detected.get, tails)), None)
 
     def _relative(self, image: str) -> str:
         """Timelapse wants paths from the folder that it has open."""
@@ -241,8 +249,7 @@ class _Results:
 
 
 def _path_key(path: str | Path) -> str:
-    plain = os.path.normpath(str(path).replace("\\", "/"))
-    return unicodedata.normalize("NFC", plain).casefold()
+    return file_key(posixpath.normpath(str(path).replace("\\", "/")))
 
 
 def write_camtrap_dp(
