@@ -1,0 +1,118 @@
+"""What the labeller's model thinks of each photo, and the random sample that it is judged on.
+
+There is no torch here, so the page can open before that has been imported.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from hrn.labelling.journal import State
+from hrn.taxonomy import ROOT
+
+CANDIDATES = 5
+SPOT_CHECK_EVERY = 10
+LEAST_SPOT_CHECKS = 10
+"""With fewer, an interval would say nothing."""
+_MOST_SPOT_CHECKS = 300
+
+
+@dataclass(frozen=True, eq=False)
+class SpotChecks:
+    """A random sample of the photos, asked in a fixed order and never learned from.
+
+    Only answers up to the first gap count. Later ones may have been picked for being easy.
+    """
+
+    shuffled: np.ndarray
+    """[P] all photos, in an order that depends only on their ids."""
+    rows: np.ndarray
+    """[S] the sample, with at most one photo of an observation."""
+    observations: np.ndarray
+    """[P] an integer shared by the photos of one observation."""
+
+    @classmethod
+    def draw(cls, ids: np.ndarray, observations: np.ndarray) -> Self:
+        luck = pd.util.hash_array(ids.astype(object))
+        shuffled = np.argsort(luck, kind="stable")
+        # A photo's own luck decides, so adding photos to the folder moves none out of the sample.
+        firsts = shuffled[~pd.Series(observations[shuffled]).duplicated().to_numpy()]
+        rows = firsts[luck[firsts] % SPOT_CHECK_EVERY == 0][:_MOST_SPOT_CHECKS]
+        return cls(shuffled, rows if len(rows) >= LEAST_SPOT_CHECKS else rows[:0], observations)
+
+    def answered(self, state: State, unreadable: np.ndarray) -> np.ndarray:
+        """The sample's photos before the first that still waits for an answer."""
+        waiting = (state.sources[self.rows] == "") & ~unreadable[self.rows]
+        return self.rows[: np.append(waiting, True).argmax()]
+
+    def with_companions(self, rows: np.ndarray) -> np.ndarray:
+        """[P] bool: `rows` and the other photos of their observations."""
+        return np.isin(self.observations, self.observations[rows])
+
+
+class Accuracy(NamedTuple):
+    """How often the proposed leaf was right on the spot checks."""
+
+    labels: int
+    """How many labels had been learned from."""
+    trials: int
+    value: float
+    low: float
+    high: float
+    """The ends of the 95% Wilson interval."""
+
+
+class Space(NamedTuple):
+    """The photos as points whose products say how alike they look. No label shapes it."""
+
+    points: np.ndarray
+    """[P, D] float32 unit vectors, and 0 for a photo without features."""
+    ready: np.ndarray
+    """[P] bool: the photos with features."""
+    pool: np.ndarray
+    """[Q] a random part of those, which stands in for all."""
+    neighbours: np.ndarray
+    """[Q, K] positions in `pool`: each photo itself, then its nearest."""
+    similarities: np.ndarray
+    """[Q, K] their cosines."""
+    usual: float
+    """The typical cosine between near neighbours."""
+
+
+class Beliefs(NamedTuple):
+    """The outcome of one fit. Nodes are those of `state.tree`."""
+
+    state: State
+    space: Space
+    candidates: np.ndarray
+    """[P, CANDIDATES] the likeliest nodes, then `ROOT`: under an open photo's label, and outside
+    a finished photo's."""
+    chances: np.ndarray
+    """[P, CANDIDATES] their probabilities. The rest is for the label, or for something new."""
+    doubt: np.ndarray
+    """[P] the log-odds that a label is wrong, and -inf where that cannot be told."""
+    familiarity: np.ndarray
+    """[P] the cosine to the labelled photos of the likeliest class, in units of `space.usual`."""
+    coverage: np.ndarray
+    """[Q] the cosine from each photo of the pool to the nearest that has been answered."""
+    curve: list[Accuracy]
+    """By growing numbers of labels, the last with all. Empty with too few spot checks."""
+    plateau: bool
+    """Whether more labels have stopped helping."""
+
+    @classmethod
+    def blank(cls, state: State, space: Space) -> Self:
+        count = len(state.answers)
+        return cls(
+            state=state,
+            space=space,
+            candidates=np.full((count, CANDIDATES), ROOT),
+            chances=np.zeros((count, CANDIDATES), np.float32),
+            doubt=np.full(count, -np.inf, np.float32),
+            familiarity=np.zeros(count, np.float32),
+            coverage=np.full(len(space.pool), -1, np.float32),
+            curve=[],
+            plateau=False,
+        )

@@ -1,0 +1,265 @@
+"""What to show a person: the next questions, proposals to confirm, suspects and strangers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.cluster import hierarchy
+
+from hrn.labelling.beliefs import SPOT_CHECK_EVERY, Beliefs, SpotChecks
+from hrn.labelling.journal import NOT_A_SUBJECT, PERSON, UNSURE, State
+from hrn.taxonomy import ROOT, positions_by_value
+
+LEAST_CHANCE = 0.25
+"""A candidate that is less likely is not proposed."""
+LEAST_DOUBT = 3.0
+"""The log-odds against a label from which it is a suspect."""
+UNFAMILIAR = 0.55
+GROUP_SIZE = 60
+REACH = 0.4
+"""How far a label teaches, as a share of the usual distance between neighbours."""
+CERTAIN_WORTH = 0.1
+_TIERS = (0.9, 0.6, 0.0)
+_CLUSTER_LIKENESS = 0.9
+
+
+class Group(NamedTuple):
+    kind: str
+    """`proposed`, `labelled` or `suspect` as `node`; or `sample`, `cluster`, `unknown` or
+    `unreadable`."""
+    node: int
+    rows: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Views:
+    """The newest answers, seen with the last fit's beliefs, which may lag behind them.
+
+    Nodes are those of `state.tree`. Each view takes the photos that are `shown` [P] already, and
+    yields groups of the others for as long as the caller wants more.
+    """
+
+    state: State
+    beliefs: Beliefs
+    checks: SpotChecks
+    unreadable: np.ndarray
+    """[P] bool."""
+
+    @cached_property
+    def is_open(self) -> np.ndarray:
+        return self.state.is_open & ~self.unreadable
+
+    @cached_property
+    def ranked(self) -> tuple[np.ndarray, np.ndarray]:
+        """[P, K] twice: the candidates that still stand, then `ROOT`, and their chances."""
+        state, tree, fitted = self.state, self.state.tree, self.beliefs.state.tree
+        nodes, chances = self.beliefs.candidates.copy(), self.beliefs.chances.copy()
+        if fitted.paths != tree.paths:
+            moved = (tree.index(path) for path in fitted.paths)
+            nodes = np.array([*(ROOT if node is None else node for node in moved), ROOT])[nodes]
+        stale = state.changed > self.beliefs.state.version
+        stale &= state.labels != ROOT
+        nodes[stale] = ROOT
+        for row, answer in enumerate(state.answers):
+            if answer.rejected:
+                out = np.isin(nodes[row], [tree.index(path) for path in answer.rejected])
+                chances[row] /= max(1e-3, 1 - chances[row, out].sum())
+                nodes[row, out] = ROOT
+        order = np.argsort(nodes == ROOT, axis=1, kind="stable")
+        chances[nodes == ROOT] = 0
+        return np.take_along_axis(nodes, order, 1), np.take_along_axis(chances, order, 1).clip(0, 1)
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        """[P] the chance of each open photo's best candidate."""
+        return self.ranked[1][:, 0] * self.is_open
+
+    @cached_property
+    def proposed(self) -> np.ndarray:
+        """[P] the node proposed for each open photo, or `ROOT`."""
+        return np.where(self.confidence >= LEAST_CHANCE, self.ranked[0][:, 0], ROOT)
+
+    @cached_property
+    def suspects(self) -> np.ndarray:
+        """The photos whose label can be judged, the most doubtful first."""
+        fresh = self.state.changed <= self.beliefs.state.version
+        rows = np.flatnonzero(np.isfinite(self.beliefs.doubt) & fresh & (self.ranked[0][:, 0] != ROOT))
+        rows = rows[~self.state.is_open[rows]]
+        return rows[np.argsort(-self.beliefs.doubt[rows], kind="stable")]
+
+    @cached_property
+    def members(self) -> dict[str, np.ndarray]:
+        """[P] bool for each view that is a set of photos."""
+        state, beliefs = self.state, self.beliefs
+        rows = np.arange(len(state.answers))
+        judged = beliefs.candidates[:, 0] != ROOT
+        return {
+            "confirm": self.is_open,
+            "suspects": np.isin(rows, self.suspects) & (beliefs.doubt > LEAST_DOUBT),
+            "unknown": self.is_open & judged & (beliefs.familiarity < UNFAMILIAR),
+            "unsure": state.sources == UNSURE,
+            "empty": state.labels == state.tree.index(NOT_A_SUBJECT),
+            "unreadable": self.unreadable,
+        }
+
+    def questions(self, count: int, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Up to `count` photos in all: those that teach the most, and the spot checks now due."""
+        waiting = self._waiting_checks(shown)
+        asked = (self.state.sources != "").sum() + shown.sum() + count
+        due = asked // SPOT_CHECK_EVERY - (len(self.checks.rows) - len(waiting))
+        checks = waiting[: np.clip(due, 0, count // 4 + 1)]
+        free = self.is_open & ~shown & ~self.checks.with_companions(waiting)
+        rows = [row for row, _ in zip(self._most_teaching(free, shown), range(count - len(checks)))]
+        if len(rows) + len(checks) < count:
+            checks = waiting[: count - len(rows)]
+        return np.array(rows, dtype=np.int64), checks
+
+    def _waiting_checks(self, shown: np.ndarray) -> np.ndarray:
+        rows = self.checks.rows
+        return rows[(self.state.sources[rows] == "") & ~self.unreadable[rows] & ~shown[rows]]
+
+    def _most_teaching(self, free: np.ndarray, shown: np.ndarray) -> Iterator[int]:
+        """The `free` photos, each time the one that best covers what is uncertain and uncovered.
+
+        With no labels that is the middle of the densest cluster, then of clusters without a label,
+        and in the end wherever margins are small. A coarse label's photos count by how uncertain
+        their leaf is.
+        """
+        state, space, free = self.state, self.beliefs.space, free.copy()
+        pool = space.points[space.pool]
+        reach = REACH * (1 - min(space.usual, 0.9)) / 0.4
+
+        def kernel(cosines: np.ndarray) -> np.ndarray:
+            return np.exp((cosines - 1) / reach)
+
+        newer = np.flatnonzero(shown | (state.changed > self.beliefs.state.version))[-1000:]
+        nearest = (pool @ space.points[newer].T).max(axis=1, initial=-1)
+        covered = kernel(np.maximum(self.beliefs.coverage, nearest))
+        # Someone who has just stopped at a family is in no hurry to be asked for its species.
+        patience = np.where(state.sources == PERSON, 0.2, 1)
+        worth = ((CERTAIN_WORTH + 1 - self.confidence) * self.is_open * patience)[space.pool]
+        near, near_worth = kernel(space.similarities), worth[space.neighbours]
+        while free[space.pool].any():
+            gains = ((near - covered[space.neighbours]).clip(0) * near_worth).sum(axis=1)
+            best = np.where(free[space.pool], gains * patience[space.pool], -1).argmax()
+            covered = np.maximum(covered, kernel(pool @ pool[best]))
+            free[space.pool[best]] = False
+            yield int(space.pool[best])
+        rest = self.checks.shuffled[free[self.checks.shuffled]]
+        yield from rest[np.argsort(self.confidence[rest], kind="stable")].tolist()
+
+    def next(self, count: int, shown: np.ndarray) -> Iterator[Group]:
+        rows, checks = self.questions(count, shown)
+        if len(checks):
+            yield Group("sample", ROOT, checks)
+        for node in dict.fromkeys(self.proposed[rows].tolist()):
+            own = self._by_likeness(rows[self.proposed[rows] == node])
+            yield Group("unknown" if node == ROOT else "proposed", node, own)
+
+    def sample(self, shown: np.ndarray) -> Iterator[Group]:
+        yield from _pieces("sample", ROOT, self._waiting_checks(shown))
+
+    def confirm(self, shown: np.ndarray) -> Iterator[Group]:
+        """The surest proposals first, since confirming them improves the others."""
+        left = self.is_open & ~shown
+        for least in _TIERS:
+            tier = left & (self.confidence >= least) & (self.proposed != ROOT)
+            left &= ~tier
+            groups = positions_by_value(self.proposed, tier).items()
+            for node, rows in sorted(groups, key=lambda group: -len(group[1])):
+                yield from self._alike("proposed", node, self._surest_first(rows))
+        yield from self._clusters(left, shown)
+
+    def unknown(self, shown: np.ndarray) -> Iterator[Group]:
+        yield from self._clusters(self.members["unknown"] & ~shown, shown)
+
+    def doubted(self, shown: np.ndarray) -> Iterator[Group]:
+        rows = self.suspects[(self.members["suspects"] & ~shown)[self.suspects]]
+        for part in np.split(rows, range(GROUP_SIZE, len(rows), GROUP_SIZE)):
+            labels = self.state.labels[part]
+            for node in dict.fromkeys(labels.tolist()):
+                yield Group("suspect", node, part[labels == node])
+
+    def node(self, outer: int, shown: np.ndarray) -> Iterator[Group]:
+        """What is proposed at or under a node, then what is labelled so."""
+        tree, labels = self.state.tree, self.state.labels
+        proposed = tree.contains(np.array(outer), self.proposed) & ~shown
+        for node, rows in positions_by_value(self.proposed, proposed).items():
+            yield from self._alike("proposed", node, self._surest_first(rows))
+        yield from self.labelled(tree.contains(np.array(outer), labels) & ~proposed & ~shown)
+
+    def labelled(self, among: np.ndarray) -> Iterator[Group]:
+        for node, rows in positions_by_value(self.state.labels, among).items():
+            yield from self._alike("unknown" if node == ROOT else "labelled", node, rows)
+
+    def view(self, name: str, shown: np.ndarray, count: int) -> Iterator[Group]:
+        """A view by its name. `count` is the number of questions for `next`."""
+        if name == "next":
+            return self.next(count, shown)
+        if name == "unreadable":
+            return _pieces(name, ROOT, np.flatnonzero(self.unreadable & ~shown))
+        if name in ("unsure", "empty"):
+            return self.labelled(self.members[name] & ~shown)
+        views = {"confirm": self.confirm, "sample": self.sample, "unknown": self.unknown}
+        return (views | {"suspects": self.doubted})[name](shown)
+
+    def neighbours(self, row: int, count: int) -> np.ndarray:
+        """The labelled photos that look most like the one at `row`."""
+        space = self.beliefs.space
+        labelled = np.flatnonzero((self.state.labels != ROOT) & space.ready & space.ready[row])
+        labelled = labelled[labelled != row]
+        return labelled[np.argsort(-(space.points @ space.points[row])[labelled])[:count]]
+
+    def node_counts(self, nodes: np.ndarray) -> np.ndarray:
+        """[N] how many of `nodes` are at or under each node."""
+        above = self.state.tree.ancestors[nodes]
+        return np.bincount(above[above != ROOT], minlength=len(self.state.tree))
+
+    def _clusters(self, among: np.ndarray, shown: np.ndarray) -> Iterator[Group]:
+        """Typical photos with those that look like them, so that one name labels many."""
+        space, left = self.beliefs.space, among.copy()
+        for seed in self._most_teaching(among, shown):
+            if not left[seed]:
+                continue
+            if not space.ready[seed]:
+                continue
+            likeness = np.where(left, space.points @ space.points[seed], -1)
+            likeness[seed] = 2
+            rows = np.flatnonzero(likeness > _CLUSTER_LIKENESS * space.usual)
+            rows = rows[np.argsort(-likeness[rows])[:GROUP_SIZE]]
+            left[rows] = False
+            yield Group("cluster", ROOT, self._by_likeness(rows))
+        yield from _pieces("unknown", ROOT, self.checks.shuffled[left[self.checks.shuffled]])
+
+    def _surest_first(self, rows: np.ndarray) -> np.ndarray:
+        return rows[np.argsort(-self.confidence[rows], kind="stable")]
+
+    def _alike(self, kind: str, node: int, rows: np.ndarray) -> Iterator[Group]:
+        for group in _pieces(kind, node, rows):
+            yield group._replace(rows=self._by_likeness(group.rows))
+
+    def _by_likeness(self, rows: np.ndarray) -> np.ndarray:
+        """`rows` with similar photos side by side, starting from the end nearer to the first."""
+        if len(rows) < 3:
+            return rows
+        merges = hierarchy.linkage(self.beliefs.space.points[rows], "average", optimal_ordering=True)
+        order = hierarchy.leaves_list(merges)
+        half = len(order) // 2
+        return rows[order if order[:half].sum() <= order[-half:].sum() else order[::-1]]
+
+
+def _pieces(kind: str, node: int, rows: np.ndarray) -> Iterator[Group]:
+    for start in range(0, len(rows), GROUP_SIZE):
+        yield Group(kind, node, rows[start : start + GROUP_SIZE])
+
+
+def page(groups: Iterable[Group], size: int) -> Sequence[Group]:
+    """The first of `groups`, until they hold `size` photos."""
+    taken = []
+    for group in groups:
+        taken.append(group)
+        if (size := size - len(group.rows)) <= 0:
+            break
+    return taken
