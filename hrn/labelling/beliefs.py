@@ -80,6 +80,13 @@ class Space(NamedTuple):
     usual: float
     """The typical cosine between near neighbours."""
 
+    @classmethod
+    def blank(cls, count: int) -> Self:
+        """Before any photo has been looked at."""
+        nobody = np.zeros((0, 1), np.int64)
+        points, ready = np.zeros((count, 1), np.float32), np.zeros(count, bool)
+        return cls(points, ready, nobody[:, 0], nobody, nobody.astype(np.float32), 0.5)
+
 
 class Beliefs(NamedTuple):
     """The outcome of one fit. Nodes are those of `state.tree`."""

@@ -240,13 +240,13 @@ class Labeller:
 
     def embed(self) -> Iterator[int]:
         """Compute the features that are missing, yielding the row of each photo as it is done."""
-        from hrn.labelling.learner import open_encoder
+        from hrn.training.setup import pretrained_encoder, resolve
 
         rows = self.checks.shuffled[self._waiting[self.checks.shuffled]]
         # Proposals need some labelled photos, and some unlabelled ones to be made for.
         first = rows[self.journal.state.labels[rows] != ROOT][:1000]
         rows = np.append(first, rows[~np.isin(rows, first)])
-        self.encoder = self.encoder or open_encoder(self.settings)
+        self.encoder = self.encoder or pretrained_encoder(*resolve(recipe="frozen", **self.settings))
         photos = (self.job.samples.photo(row) for row in rows)
         for row, result in zip(rows.tolist(), self.encoder.stream(photos), strict=True):
             if isinstance(result, HrnError):
