@@ -17,7 +17,9 @@ from .output import out as console
 if TYPE_CHECKING:
     from hrn.labelling.labeller import Labeller
 
-Port = Annotated[int, Option(help="The port (default: any free one).", metavar="N", show_default=False)]
+Port = Annotated[
+    int, Option(help="The port (default: any free one).", metavar="N", show_default=False)
+]
 Browser = Annotated[bool, Option(help="Open the page, besides printing its link.")]
 
 

@@ -20,6 +20,7 @@ _HOMES = {
     "fewshot": "hrn.graphs.fewshot.run",
     "labeller": "hrn.labelling.labeller",
     "load": "hrn.inference.classifier",
+    "lookup": "hrn.data.lookup",
     "method": "hrn.models.method",
     "refine": "hrn.labelling.refine",
     "train": "hrn.training.run",

@@ -127,7 +127,9 @@ class Samples:
         for key in (str(name), os.path.abspath(str(name))):  # noqa: PTH100 - which takes out each ..
             if key in self._rows:
                 return self._rows[key]
-        raise HrnError(f"'{name}' is not among the photos, which are named like '{self.images[0]}'.")
+        raise HrnError(
+            f"'{name}' is not among the photos, which are named like '{self.images[0]}'."
+        )
 
     @cached_property
     def _rows(self) -> dict[str, int]:
@@ -234,7 +236,9 @@ def _read(data: Data, taxonomy: Taxonomy | None, settings: dict[str, Any]) -> Li
     wanted = settings["folder_labels"]
     if not is_folder or (_folders_are_labels(listing, taxonomy) if wanted is None else wanted):
         if is_folder and wanted is None and any(listing.labels.paths):
-            log.info("The subfolders are read as labels. If they are none, pass --no-folder-labels.")
+            log.info(
+                "The subfolders are read as labels. If they are none, pass --no-folder-labels."
+            )
         return listing
     if wanted is None:
         log.info("The subfolders are not read as labels. If they are, pass --folder-labels.")
@@ -285,7 +289,9 @@ class Job:
             **dict(zip(levels, names[state.labels].T, strict=True)),
             "source": source,
             "proposed": full_names[proposed],
-            "confidence": np.where(proposed == ROOT, np.nan, views.confidence.astype(float).round(3)),
+            "confidence": np.where(
+                proposed == ROOT, np.nan, views.confidence.astype(float).round(3)
+            ),
         }
         if (held := self._held_out(views)) is not None:
             columns["split"] = np.where(held, "test", "train")
@@ -308,7 +314,9 @@ class Job:
     def for_predict(self) -> pd.DataFrame:
         """The photos with the input's own columns, and none of the labeller's."""
         images = pd.DataFrame({"image": map(valid_unicode, self.samples.listing.sources)})
-        return pd.concat([images, self.samples.columns.drop(columns="image", errors="ignore")], axis=1)
+        return pd.concat(
+            [images, self.samples.columns.drop(columns="image", errors="ignore")], axis=1
+        )
 
     def write(self, views: Callable[[], Views]) -> None:
         """Replace the table, if anything has changed. `views` gives the present ones."""

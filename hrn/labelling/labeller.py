@@ -246,7 +246,9 @@ class Labeller:
         # Proposals need some labelled photos, and some unlabelled ones to be made for.
         first = rows[self.journal.state.labels[rows] != ROOT][:1000]
         rows = np.append(first, rows[~np.isin(rows, first)])
-        self.encoder = self.encoder or pretrained_encoder(*resolve(recipe="frozen", **self.settings))
+        self.encoder = self.encoder or pretrained_encoder(
+            *resolve(recipe="frozen", **self.settings)
+        )
         photos = (self.job.samples.photo(row) for row in rows)
         for row, result in zip(rows.tolist(), self.encoder.stream(photos), strict=True):
             if isinstance(result, HrnError):
@@ -367,7 +369,9 @@ def _spelled(state: State, path: NodePath, create: bool) -> NodePath:
     tree = state.tree
     known = next(n for n in range(len(path), -1, -1) if tree.index(path[:n]) is not None)
     if not path or (known < len(path) and not create):
-        raise ConflictError(f"'{SEPARATOR.join(path)}' is not in the tree. Was it edited meanwhile?")
+        raise ConflictError(
+            f"'{SEPARATOR.join(path)}' is not in the tree. Was it edited meanwhile?"
+        )
     start = tree.paths[tree.index(path[:known])] if known else ()
     if start == NOT_A_SUBJECT and known < len(path):
         raise HrnError("'not a subject' can have nothing under it.")

@@ -116,7 +116,9 @@ def _fit(tree: Taxonomy, labels: np.ndarray, space: Space, pool: np.ndarray) -> 
             best = model.logits(points[part]).where(allowed, _EXCLUDED).topk(min(2, count))
             columns[part] = best.indices[:, 0]
             evidence = _evidence(model, space, points[part], *best)
-            weights[part] = PSEUDO_LABEL_WEIGHT * torch.from_numpy(expit(evidence @ CONFIDENCE)).float()
+            weights[part] = (
+                PSEUDO_LABEL_WEIGHT * torch.from_numpy(expit(evidence @ CONFIDENCE)).float()
+            )
     return model
 
 
@@ -181,12 +183,16 @@ def _judge(model: _Model, beliefs: Beliefs, taught: np.ndarray) -> np.ndarray:
     classes = _Classes.of(state.tree, state.labels, np.flatnonzero(taught != ROOT))
     own = model.classes.columns
     evidence = np.zeros((len(taught), len(CONFIDENCE)), np.float32)
-    for rows in torch.from_numpy(np.flatnonzero(space.ready & (state.labels == ROOT))).split(_ROWS_AT_ONCE):
+    for rows in torch.from_numpy(np.flatnonzero(space.ready & (state.labels == ROOT))).split(
+        _ROWS_AT_ONCE
+    ):
         points, rows = torch.from_numpy(space.points)[rows], rows.numpy()
         best = model.logits(points).topk(min(CANDIDATES, len(classes.nodes)))
         _record(beliefs, rows, classes.nodes, *best)
         evidence[rows] = _evidence(model, space, points, *best)
-    for rows in torch.from_numpy(np.flatnonzero(space.ready & (state.labels != ROOT))).split(_ROWS_AT_ONCE):
+    for rows in torch.from_numpy(np.flatnonzero(space.ready & (state.labels != ROOT))).split(
+        _ROWS_AT_ONCE
+    ):
         points, rows = torch.from_numpy(space.points)[rows], rows.numpy()
         logits, inside = model.logits(points, own[rows]), classes.allowed[classes.kinds[rows]]
         # A class's only photo leaves nothing to compare it with.
@@ -215,9 +221,13 @@ def _record(
 
 def _temper(beliefs: Beliefs, confidence: np.ndarray) -> None:
     """Scale each photo's chances so that the first is its `confidence` [P] or its label's doubt."""
-    first = np.where(beliefs.state.is_open, confidence, beliefs.chances[:, 0] * expit(beliefs.doubt / 2))
+    first = np.where(
+        beliefs.state.is_open, confidence, beliefs.chances[:, 0] * expit(beliefs.doubt / 2)
+    )
     chances = beliefs.chances
-    scale = np.minimum(first / chances[:, 0].clip(1e-6), (1 - first) / (1 - chances[:, 0]).clip(1e-6))
+    scale = np.minimum(
+        first / chances[:, 0].clip(1e-6), (1 - first) / (1 - chances[:, 0]).clip(1e-6)
+    )
     chances[:, 1:] *= scale[:, None]
     chances[:, 0] = first * (beliefs.candidates[:, 0] != ROOT)
 

@@ -85,7 +85,9 @@ class Views:
     def suspects(self) -> np.ndarray:
         """The photos whose label can be judged, the most doubtful first."""
         fresh = self.state.changed <= self.beliefs.state.version
-        rows = np.flatnonzero(np.isfinite(self.beliefs.doubt) & fresh & (self.ranked[0][:, 0] != ROOT))
+        rows = np.flatnonzero(
+            np.isfinite(self.beliefs.doubt) & fresh & (self.ranked[0][:, 0] != ROOT)
+        )
         rows = rows[~self.state.is_open[rows]]
         return rows[np.argsort(-self.beliefs.doubt[rows], kind="stable")]
 
@@ -244,7 +246,9 @@ class Views:
         """`rows` with similar photos side by side, starting from the end nearer to the first."""
         if len(rows) < 3:
             return rows
-        merges = hierarchy.linkage(self.beliefs.space.points[rows], "average", optimal_ordering=True)
+        merges = hierarchy.linkage(
+            self.beliefs.space.points[rows], "average", optimal_ordering=True
+        )
         order = hierarchy.leaves_list(merges)
         half = len(order) // 2
         return rows[order if order[:half].sum() <= order[-half:].sum() else order[::-1]]

@@ -224,7 +224,10 @@ def _path(views: Views, node: int) -> NodePath | None:
 def _stamps(views: Views) -> dict[str, str]:
     """Texts that change whenever anything does, and whenever the proposals do."""
     learned = f"{views.beliefs.state.version} {views.beliefs.space.ready.sum()}"
-    return {"stamp": f"{views.state.version} {views.unreadable.sum()} {learned}", "learned": learned}
+    return {
+        "stamp": f"{views.state.version} {views.unreadable.sum()} {learned}",
+        "learned": learned,
+    }
 
 
 def _picture(picture: Image.Image, kind: str) -> Response:

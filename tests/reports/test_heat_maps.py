@@ -25,9 +25,7 @@ def test_maps_match_one_plain_call_per_node(name, quick, request, monkeypatch):
 
     monkeypatch.setattr(model, "forward", lambda pixels: model.head(backbone.embed(pixels)))
     inner = backbone.model
-    kind, layer = (
-        (HiResCAM, inner.blocks[-1].norm1) if "vit" in name else (GradCAM, inner.layer4)
-    )
+    kind, layer = (HiResCAM, inner.blocks[-1].norm1) if "vit" in name else (GradCAM, inner.layer4)
     with kind(model, [layer], backbone.as_image) as cam:
         slow = np.concatenate([cam(pixels, [log_odds(node)]) for node in nodes])
     np.testing.assert_allclose(fast, slow, atol=2e-3)
