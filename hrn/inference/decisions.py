@@ -6,7 +6,7 @@ import numpy as np
 
 from hrn.errors import HrnError
 from hrn.metrics.paths import Paths
-from hrn.taxonomy import ROOT
+from hrn.taxonomy import ROOT, Taxonomy
 
 DEFAULT_ACCURACY = 0.95
 
@@ -77,3 +77,41 @@ class HeldOutPaths(NamedTuple):
 def _sure(scores: np.ndarray, thresholds: Thresholds) -> np.ndarray:
     """[P, L] bool. Probabilities fall along a path, so the sure nodes are its first ones."""
     return scores >= np.where(np.arange(scores.shape[1]) == 0, thresholds.top, thresholds.deeper)
+
+
+State = dict[str, np.ndarray]
+"""How a model fared on held-out photos: `Calibration.held_out()`."""
+
+
+def thresholds_for(state: State, accuracy: float) -> Thresholds:
+    """The thresholds that answer most deeply while `accuracy` of the answers are right."""
+    return HeldOutPaths(state["held_out_scores"], state["held_out_right"]).thresholds(accuracy)
+
+
+def shortfall(state: State, accuracy: float) -> str:
+    """A warning where the held-out labels cannot support `accuracy`, or nothing."""
+    held = HeldOutPaths(state["held_out_scores"], state["held_out_right"])
+    if held.suffice_for(accuracy):
+        return ""
+    return (
+        f"This model had {len(held.scores)} held-out leaf labels, too few to calibrate answers "
+        f"that are {accuracy:.1%} right. It is more cautious instead."
+    )
+
+
+class ShiftWatch:
+    """Notices a batch of photos that is unlike those that the model learned from."""
+
+    def __init__(self, tree: Taxonomy, state: State) -> None:
+        self._top, self._photos, self._unfamiliar = tree.slices[0], 0, 0
+
+    def see(self, probabilities: np.ndarray) -> None:
+        """Take in a block [B, N]. Rows of NaN are left out."""
+        familiar = probabilities[:, self._top].sum(axis=1)
+        self._photos += int(np.isfinite(familiar).sum())
+        self._unfamiliar += int((familiar < 0.5).sum())
+
+    def warning(self) -> str:
+        if self._unfamiliar < max(3, 0.2 * self._photos):
+            return ""
+        return f"{self._unfamiliar:,} of {self._photos:,} photos are unlike the training photos."

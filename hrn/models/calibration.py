@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -54,6 +55,11 @@ class Calibration(nn.Module):
         calibration = cls(len(state["gates"]), state["prototypes"], len(state["held_out_scores"]))
         calibration.load_state_dict(state)
         return calibration
+
+    def held_out(self) -> dict[str, np.ndarray]:
+        """What `hrn.inference.decisions` needs, without torch."""
+        named = self.named_buffers()
+        return {name: rows.cpu().numpy() for name, rows in named if name.startswith("held_out")}
 
     def probabilities(self, head: Head, features: Tensor) -> Tensor:
         """[B, N] from the encoder's `features` [B, F]."""
