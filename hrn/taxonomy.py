@@ -72,6 +72,8 @@ class Taxonomy:
         self._nodes = {key: node for node, key in enumerate(keys)}
         self.parent = np.array([self._nodes.get(key[:-1], ROOT) for key in keys], dtype=np.int64)
         self.level = np.array([len(key) - 1 for key in keys], dtype=np.int64)
+        self.aliases: dict[str, int] = {}
+        """Nodes by the `name_key` of other names that a checklist gives them. Never saved."""
 
     def __len__(self) -> int:
         return len(self.paths)

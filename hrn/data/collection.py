@@ -29,6 +29,7 @@ class Collection:
     - `split`: `train`, `val` or `test`; `test` is the split that is scored
     - `observation`: an integer shared by samples of one subject, which are no separate evidence
     - `group`: an integer shared by samples that stay on one side of any split; never finer
+    - `grouped`: whether the input names the sample's observation or group
     - `key`, `conflict`: what `splits.draw` goes by
     - `degraded`: whether the photo is read at a quarter of its resolution
     - `row`: the sample's position in `input_table`; the boxes of one frame may share a row

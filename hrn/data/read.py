@@ -189,6 +189,7 @@ def _collect(
             "node": nodes,
             "observation": ties.observation,
             "group": ties.group,
+            "grouped": ties.grouped,
             "key": ties.key,
             "conflict": conflicted,
             "degraded": False,

@@ -1,9 +1,16 @@
 """Finding photos that are copies or frames of one burst, in near-linear time."""
 
+from collections.abc import Callable, Sequence
 from math import prod
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
+
+from hrn.images.photo import Photo
+
+type Embed = Callable[[Sequence[Photo]], ArrayLike]
+"""From P photos to their [P, F] features."""
 
 TOLERANCE = 0.3
 """How far two thumbnails may differ, as a share of the contrast in the flatter one."""
@@ -45,6 +52,19 @@ def near_identical(thumbnails: np.ndarray) -> np.ndarray:
     contrast = np.concatenate([_contrast(batch) for batch in _batches(thumbnails)])
     distance = np.concatenate([_distance(*thumbnails[batch.T]) for batch in _batches(pairs)])
     return pairs[distance < TOLERANCE**2 * contrast[pairs].min(axis=1)]
+
+
+def near_copies(photos: Sequence[Photo], embed: Embed) -> np.ndarray:
+    """[K, 2] positions of pairs whose features lie far closer than those of their neighbours."""
+    from sklearn.neighbors import NearestNeighbors
+
+    if len(photos) < 40:
+        return np.empty((0, 2), np.int64)
+    search = NearestNeighbors(n_neighbors=12, metric="cosine")
+    distances, neighbours = search.fit(np.asarray(embed(photos), np.float32)).kneighbors()
+    reach = distances[:, -1]
+    rows, places = np.nonzero(distances < 0.1 * np.minimum(reach[:, None], reach[neighbours]))
+    return np.c_[rows, neighbours[rows, places]]
 
 
 def nearest_copies(thumbnails: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -1,21 +1,25 @@
 """Keeping what is scored apart from what is trained on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from hrn.data.collection import Collection
 from hrn.data.problems import some
 from hrn.data.readers.listing import Listing
-from hrn.data.similarity import bursts, connect, first_equal, near_identical
+from hrn.data.similarity import Embed, bursts, connect, first_equal, near_copies, near_identical
 from hrn.data.survey import Survey
 from hrn.data.tree_checks import photos_under
+from hrn.progress import log
 from hrn.taxonomy import ROOT, Taxonomy, name_key, positions_by_value
 
 LEFT_OUT = ""
 """The split of a row that may be neither scored nor trained on."""
+
+_UNNAMED = np.uint64(1 << 63)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,11 @@ class Ties:
     key: np.ndarray
     """[P] uint64, a hash of the sample's group's name or else of its photo; see `draw`."""
 
+    @property
+    def grouped(self) -> np.ndarray:
+        """[P] bool, which samples have a named observation or group."""
+        return self.key < _UNNAMED
+
     @classmethod
     def find(cls, listing: Listing, photos: Survey) -> Self:
         own = np.arange(len(photos.sound))
@@ -53,7 +62,7 @@ class Ties:
         similar = join([frame, burst], sound[near_identical(photos.thumbnails)])
         named = join(sets)
         # A group's lowest key stands for it, so a name's is made lower than any photo's.
-        key |= np.uint64(1 << 63)
+        key |= _UNNAMED
         for names in (subject, *others):
             key = np.where(names == 0, key, names >> np.uint64(1))
         return cls(copy, similar, named, join([copy, burst, sets[0]]), join([similar, named]), key)
@@ -158,3 +167,30 @@ def draw(tree: Taxonomy, table: pd.DataFrame, fraction: float, seed: int) -> np.
                 held[own[lots[own].argmax()]] = False
     scored = held[groups] & (nodes[held[groups]] != ROOT).any()
     return np.where(scored, "test", "train").astype(object)
+
+
+def tie_near_copies(collection: Collection, embed: Embed) -> Collection:
+    """`collection` with the photos whose features show one moment joined into observations.
+
+    A drawn split is drawn again. A named one stays, with a warning if it parts them. Nothing is
+    embedded for a benchmark, or where the input itself says which photos belong together.
+    """
+    table = collection.table
+    if collection.complete or (free := table[~table["grouped"]]).empty:
+        return collection
+    # In order of name, the frames of a burst lie close together.
+    rows = free.sort_values("image", kind="stable").index.to_numpy()
+    pairs = rows[near_copies(collection.select(rows).photos, embed)]
+    tied = table.assign(**{name: join([table[name]], pairs) for name in ("observation", "group")})
+    if not (fresh := varies(table["group"].to_numpy(), tied["group"].to_numpy())).any():
+        return replace(collection, table=tied)
+    if collection.drawn:
+        tied["split"] = draw(collection.tree, tied, *collection.drawn)
+        log.info(f"{fresh.sum():,} photos look like frames of bursts. Each stays on one side.")
+    elif (parted := varies(tied["split"].to_numpy(), tied["group"].to_numpy()) & fresh).any():
+        images = some(tied[parted].sort_values("group", kind="stable")["image"].tolist())
+        log.warning(
+            f"{parted.sum():,} photos look like frames of bursts that your split parts, so the "
+            f"scores may be too high: {images}."
+        )
+    return replace(collection, table=tied)

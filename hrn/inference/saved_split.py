@@ -12,6 +12,7 @@ from hrn.data.collection import BOX_COLUMNS, Collection
 from hrn.data.problems import Problems, some
 from hrn.data.read import Data, Levels, read_for_scoring
 from hrn.data.sheets.reading import read_sheet
+from hrn.data.sheets.writing import write_csv
 from hrn.data.similarity import nearest_copies
 from hrn.data.survey import THUMBNAIL_SIDE, survey
 from hrn.errors import HrnError
@@ -41,13 +42,17 @@ def split_table(collection: Collection) -> pd.DataFrame:
     )
 
 
-def require_same_split(table: pd.DataFrame, path: Path) -> None:
-    """A run can be resumed only on the photos and labels that it started with."""
-    saved = read_sheet(path)
+def record_split(collection: Collection, run: Run) -> None:
+    """Write `split.csv`. A run that has one goes on only with the same photos and labels."""
+    table = split_table(collection)
+    if not run.split.exists():
+        write_csv([table], run.split)
+        return
+    saved = read_sheet(run.split)
     for column in ("fingerprint", "label", "split"):
         if column in saved and list(saved[column]) != list(table[column]):
             raise HrnError(
-                f"The photos or their labels have changed since {path.parent} started, so it "
+                f"The photos or their labels have changed since {run.folder} started, so it "
                 "cannot be resumed. Start a new run; cached features are used again."
             )
 

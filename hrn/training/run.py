@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ import torch
 from hrn import devices, distributed
 from hrn.config import Config
 from hrn.data.collection import Collection
-from hrn.data.sheets.writing import write_csv
+from hrn.data.splits import tie_near_copies
+from hrn.encoders.embedding import embed
 from hrn.errors import HrnError
 from hrn.files import user_path, write_json
 from hrn.inference.assessment import assess
 from hrn.inference.classifier import Classifier, load
-from hrn.inference.saved_split import require_same_split, split_table
+from hrn.inference.saved_split import record_split
 from hrn.models.head import Head
 from hrn.models.model_file import require_storable
 from hrn.progress import log
@@ -60,17 +62,21 @@ def train(
         refuse_ignored(settings)
     config, device = resolve(**(_resumed_settings(run, settings) if run else settings))
     full = read_photos(config, **in_memory)
-    collection = as_training_sees(full, config)
+    as_training_sees(full, config)  # It may refuse the labels, and no run exists yet.
     with devices.seeded(0):  # a method may refuse its settings, and no run exists yet
-        Head(collection.tree, 8, config)
-    require_storable(collection.tree)
+        Head(full.tree, 8, config)
+    require_storable(full.tree)
     encoder = pretrained_encoder(config, device)
     with ExitStack() as stack, devices.explaining_memory():
         if distributed.rank() == 0:
             run = run or Run.create(out, f"{config.method}-{config.recipe}")
-            stack.enter_context(_writing(run, config, full))
+            stack.enter_context(_writing(run, config))
         run = distributed.from_first(run)
         assert run is not None
+        full = tie_near_copies(full, partial(embed, encoder))
+        if distributed.rank() == 0:
+            record_split(full, run)
+        collection = as_training_sees(full, config)
         log.info(_introduction(collection, config, device))
         fit = fit_model(collection, config, encoder, Checkpoint(run.resume))
         assessment = assess(fit.model, collection.split("test"))
@@ -102,16 +108,12 @@ def _resumed_settings(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _writing(run: Run, config: Config, collection: Collection) -> Iterator[None]:
+def _writing(run: Run, config: Config) -> Iterator[None]:
     """Hold the folder as an unfinished run, with a log, until the block ends well."""
     with run.claimed(), _logging_to(run.log):
         if not run.resume.exists():
             Checkpoint(run.resume).save({})
         write_json(run.config, config.to_dict())
-        if run.split.exists():
-            require_same_split(split_table(collection), run.split)
-        else:
-            write_csv([split_table(collection)], run.split)
         try:
             yield
         except (KeyboardInterrupt, OSError) as stop:

@@ -280,6 +280,8 @@ class _Finder:
             # A slash within a name may have been taken for a separator.
             joined = self._key("/".join(path))
             nodes = self._joined.get(joined) or self._named.get(joined) or self.tree.matches(path)
+        if not nodes and (alias := self.tree.aliases.get(self._key(path[-1]))) is not None:
+            return [alias]
         return nodes or ([] if is_placeholder(path[-1]) else self._ending_in(path, self._respelled))
 
     def _ending_in(self, path: NodePath, named: dict[str, list[int]]) -> list[int]:
