@@ -31,6 +31,10 @@ RUNS = [*(f"frozen-{name}" for name in FROZEN), "finetune-hrn", "paper-hrn", "pa
 def format_2(isolated, monkeypatch):
     monkeypatch.setenv("HRN_PRECISION", "fp32")
     shutil.unpack_archive(STORED / "format-2.tar.xz", filter="data")
+    for split in Path().glob("*/split.csv"):  # its release wrote absolute paths
+        split.write_text(
+            split.read_text("utf-8").replace("\nphotos/", f"\n{Path.cwd()}/photos/"), "utf-8"
+        )
 
 
 def expected(run):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from hrn.models import graph_losses as losses
+from hrn.models.methods.cnn2graph import losses
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import ROOT, Taxonomy
 
