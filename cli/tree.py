@@ -40,7 +40,7 @@ def tree(
     import pandas as pd
 
     from hrn.data import lookup as gbif
-    from hrn.data.exports.results import require_replaceable, write_table
+    from hrn.data.outputs import require_replaceable, write_table
     from hrn.data.readers.taxonomies import read_taxonomy
     from hrn.runs import Run
 

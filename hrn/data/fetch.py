@@ -10,13 +10,14 @@ import pandas as pd
 from PIL import Image
 
 from hrn.data.exports import FETCHED, SOURCE_URL, announce, open_source
+from hrn.data.exports.camtrap_dp import DESCRIPTOR, Package
 from hrn.data.exports.export import CREDITS, Export, Sheet, is_web_address
-from hrn.data.exports.results import require_replaceable, write_table
 from hrn.data.network import Client, NetworkError
+from hrn.data.outputs import replacing_own, require_replaceable, write_table
 from hrn.data.readers.columns import header_key
 from hrn.errors import HrnError, printable
 from hrn.files import replacing, user_path
-from hrn.images.finding import SUFFIXES, locate
+from hrn.images.finding import SUFFIXES, is_photo_name, locate
 from hrn.progress import log, track
 
 FAILED = "failed.csv"
@@ -43,6 +44,8 @@ def fetch(
         raise HrnError(f"--max-megabytes is above 0 and below 10,000, not {max_megabytes}.")
     if folder.exists() and not folder.is_dir():
         raise HrnError(f"{folder} is a file. Give --out a folder.")
+    if folder.resolve() == path.resolve():
+        raise HrnError(f"{folder} is the export itself. Give --out a folder of its own.")
     for name in (FETCHED, FAILED):
         require_replaceable(folder / name)
     source = open_source(path)
@@ -54,6 +57,8 @@ def fetch(
     online = is_web_address(table["image"]).to_numpy()
     if not online.any():
         raise HrnError(f"{path} has no web addresses of photos. Give it to --data as it is.")
+    if isinstance(source, Export) and source.sheet.has("mediaID"):
+        _copy_package(Package.around(source.sheet), folder)
 
     urls = table["image"].where(online, "")
     files, errors = _download(urls[online].unique(), folder, allow_private, max_megabytes)
@@ -76,6 +81,14 @@ def fetch(
     return folder / FETCHED
 
 
+def _copy_package(package: Package, folder: Path) -> None:
+    """A Camtrap DP package goes along, so that `predict` can add its answers to it."""
+    if package.descriptor and package.folder.resolve() != folder.resolve():
+        package.copy(folder)
+        with replacing_own(folder / DESCRIPTOR) as partial:
+            partial.write_bytes(package.file.read_bytes())
+
+
 def _export_table(export: Export) -> pd.DataFrame:
     credits = {
         name: export.samples.get(name, pd.Series("", export.samples.index)) for name in CREDITS
@@ -90,9 +103,7 @@ def _plain_table(sheet: Sheet) -> pd.DataFrame:
     def likelihood(at: int) -> tuple[bool, bool]:
         header, cells = header_key(sheet.cells.columns[at]), sheet.cells.iloc[:, at].head(100)
         named = any(word in header for word in ("image", "photo", "img", "picture", "file"))
-        return cells.str.replace(r"\?.*", "", regex=True).str.lower().str.endswith(
-            SUFFIXES
-        ).any(), named
+        return any(is_photo_name(cell.partition("?")[0]) for cell in cells), named
 
     positions = range(sheet.cells.shape[1])
     holding = [at for at in positions if is_web_address(sheet.cells.iloc[:, at]).any()]

@@ -71,6 +71,7 @@ def lookup(names: str | Path | Iterable[str], *, kingdom: str | None = None) -> 
         raise HrnError(f"hrn looks up at most {MOST_NAMES:,} names, not {len(queries):,}.")
     frames = [name for name in queries if name.lower() in FRAME_TYPES and " " not in name]
     taxa = [name for name in queries if name not in frames]
+    kingdom = kingdom or ("Animalia" if typed else None)
     with Client(allow_private=True) as client:
         matches = client.map(lambda name: _match(client, name, kingdom), taxa)
         rows = list(map(_place, track(matches, "Looking up", len(taxa)), taxa))

@@ -1,6 +1,7 @@
 """Camtrap DP: a data package of camera deployments, their media, and observations of those."""
 
-from collections.abc import Iterable
+import shutil
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, NotRequired, Self, TypedDict
@@ -11,6 +12,7 @@ import pandas as pd
 from hrn.data.exports.containers import entries, plain_fields, read_json
 from hrn.data.exports.export import BOX, RANKS, Export, Sheet, assemble, box_cells
 from hrn.data.exports.megadetector import THRESHOLD
+from hrn.data.outputs import replacing_own
 from hrn.data.problems import some
 from hrn.data.sheets.reading import read_sheet
 from hrn.errors import HrnError
@@ -51,14 +53,13 @@ class Package:
         return self.file.parent
 
     def path(self, name: str) -> Path:
-        where = f"{self.file}, resources"
-        resources = entries(self.descriptor.get("resources", []), _Resource, where)
-        path = next((entry.get("path") for entry in resources if entry["name"] == name), None)
-        path = path or f"{name}.csv"
+        """The file of a table."""
+        paths = {entry["name"]: entry.get("path") for entry in self._resources()}
+        path = paths.get(name) or f"{name}.csv"
         if not isinstance(path, str) or not stays_inside(path):
             raise HrnError(
-                f"{where}: the path of '{name}' is not one file inside the package, but '{path}'. "
-                "Put the table in the package's folder, and give its name there."
+                f"{self.file}: the path of '{name}' is not one file inside the package, but "
+                f"'{path}'. Put the table in the package's folder, and give its name there."
             )
         return self.folder / path
 
@@ -73,6 +74,20 @@ class Package:
         """A list in the descriptor, such as `taxonomic`, as a table."""
         found = entries(self.descriptor.get(key) or [], dict[str, Any], f"{self.file}, {key}")
         return Sheet(plain_fields(list(found)), self.file, self.base)
+
+    def copy(self, folder: Path, leaving_out: Collection[str] = ()) -> None:
+        """Copy the resources' files to another folder, but for those of some names."""
+        for resource in self._resources():
+            path = resource.get("path")
+            if resource["name"] in leaving_out or not isinstance(path, str):
+                continue
+            file = (self.folder / path).resolve()
+            if stays_inside(path) and file.is_relative_to(self.folder.resolve()) and file.is_file():
+                with replacing_own(folder / path) as partial:
+                    shutil.copyfile(file, partial)
+
+    def _resources(self) -> Iterable[_Resource]:
+        return entries(self.descriptor.get("resources", []), _Resource, f"{self.file}, resources")
 
 
 def _lacks_rows(path: Path) -> bool:
@@ -117,68 +132,71 @@ def adapt(sheet: Sheet) -> Export | None:
 
 
 def _join(package: Package, media: Sheet, observations: Sheet) -> Export:
-    """A sample per box, or per photo that has none, under `animal`, `blank`, `human` or `vehicle`.
-
-    A person's word on a frame outranks their word on its event. A box that only a machine has
-    judged takes the frame's label.
-    """
+    """A sample per box, or per photo without one, under `animal`, `blank`, `human` or `vehicle`."""
     media.require("mediaID", "deploymentID", *[] if media.has("image") else ["filePath"])
-    observations.require("observationType")
     media.refuse(media["mediaID"].duplicated(), "mediaID", "is also an earlier row's. Correct it.")
-    kind = observations["observationType"].str.lower()
-    known = [*_IDENTIFIED, "unknown", "unclassified", ""]
-    reason = f"is none of {', '.join(known[:-1])}. Correct it."
-    observations.refuse(~kind.isin(known), "observationType", reason)
-    machine = observations["classificationMethod"].str.lower() == "machine"
-    name = observations["scientificName"].where(~machine & (kind == "animal"), "")
-    lineages = _lineages(name.unique(), package.records("taxonomic"))
-
-    rows = lineages.loc[name].set_axis(name.index)
-    rows["type"] = kind.where(kind.isin(_IDENTIFIED) & ~machine, "")
-    rows["guess"] = machine & kind.isin(_IDENTIFIED)
-    boxes = np.column_stack([observations.numbers(side) for side in BBOX])
-    for side, beyond in zip(BBOX, (boxes > 2).T, strict=True):
-        observations.refuse(pd.Series(beyond), side, "is no fraction of the frame. Convert it.")
-    rows[BOX] = box_cells(boxes, rows.index)
-    faint = machine & (observations.numbers("classificationProbability") < THRESHOLD)
-    settled = (rows["type"] != "") & ((kind != "animal") | (name != ""))
-    rows["open"] = ~settled & (rows[BOX[0]] != "") & (kind == "animal") & ~faint
-    rows["event"] = observations.first("eventID", "sequenceID")
-    # Of the rows that cover a frame, only those of the best precedence count.
     of_frame = observations["mediaID"] != ""
     of_frame &= observations["observationLevel"].str.lower() != "event"
-    ranked = [settled & (rows[BOX[0]] != ""), settled & of_frame, settled, rows["type"] != ""]
-    rows["precedence"] = np.select(ranked, range(len(ranked)), len(ranked))
-    rows.loc[rows["precedence"] > 0, "open"] &= of_frame
-
+    labels = _labels(observations, package.records("taxonomic"), of_frame)
     row, frame = _coverage(media, observations, of_frame)
-    rows = rows.iloc[row].set_axis(media.cells.index[frame])
-    events = rows["event"][rows["event"] != ""]
-    best = rows[rows["precedence"] == rows["precedence"].groupby(level=0).transform("min")].copy()
-    best.loc[best["precedence"] > 0, BOX] = ""
-    free = (best["precedence"] > 0) & best["type"].isin(["animal", ""])
-    detected = rows.loc[rows["open"], BOX]
-    free &= best.index.isin(detected.index)
-    found = pd.concat([best[~free], best[free].drop(columns=BOX).join(detected)])
+    labels = labels.iloc[row].set_axis(media.cells.index[frame])
+    events = labels["event"][labels["event"] != ""]
 
-    licenses = package.records("licenses")
-    contributors = package.records("contributors")
-    terms = licenses.first("name", "path")[licenses["scope"] == "media"]
-    holders = contributors["title"][contributors["role"] == "rightsHolder"]
+    licenses, contributors = package.records("licenses"), package.records("contributors")
     still = media["fileMediatype"].str.lower().str.match("image|$")
     photos = pd.DataFrame(
         {
             "image": media.photos("filePath").where(still, ""),
             "observation": events[~events.index.duplicated()],
             "group": media["deploymentID"],
-            "license": "; ".join(terms),
-            "author": "; ".join(holders),
+            "license": "; ".join(licenses.first("name", "path")[licenses["scope"] == "media"]),
+            "author": "; ".join(contributors["title"][contributors["role"] == "rightsHolder"]),
         },
         media.cells.index,
     )
-    samples = photos.join(found[[*_LEVELS, *BOX, "guess"]])
-    samples = samples.assign(guess=samples["guess"].eq(True)).fillna("")
-    return assemble(FORMAT, media, samples, _LEVELS, notes=_unplaced(lineages))
+    samples = photos.join(_prevailing(labels)[[*_LEVELS, *BOX, "guess"]])
+    return assemble(FORMAT, media, samples, _LEVELS, notes=_unplaced(labels))
+
+
+def _labels(observations: Sheet, taxa: Sheet, of_frame: pd.Series) -> pd.DataFrame:
+    """Each observation's label, box and event, and how it counts among a frame's others.
+
+    The lowest `precedence` wins: a person's word on a box, then on the frame, then on its event.
+    `unnamed` marks an animal's box that no person has named.
+    """
+    observations.require("observationType")
+    kind = observations["observationType"].str.lower()
+    known = [*_IDENTIFIED, "unknown", "unclassified"]
+    reason = f"is none of {', '.join(known)}. Correct it."
+    observations.refuse(~kind.isin([*known, ""]), "observationType", reason)
+    boxes = np.column_stack([observations.numbers(side) for side in BBOX])
+    for side, beyond in zip(BBOX, (boxes > 2).T, strict=True):
+        observations.refuse(beyond, side, "is no fraction of the frame. Convert it.")
+    machine = observations["classificationMethod"].str.lower() == "machine"
+    name = observations["scientificName"].where(~machine & (kind == "animal"), "")
+
+    labels = _lineages(name.unique(), taxa).loc[name].set_axis(name.index)
+    labels["type"] = kind.where(kind.isin(_IDENTIFIED) & ~machine, "")
+    labels["guess"] = machine & kind.isin(_IDENTIFIED)
+    labels["event"] = observations.first("eventID", "sequenceID")
+    labels[BOX] = box_cells(boxes, labels.index)
+    typed, boxed = labels["type"] != "", labels[BOX[0]] != ""
+    named = typed & ((kind != "animal") | (name != ""))
+    ranked = [named & boxed, named & of_frame, named, typed]
+    labels["precedence"] = np.select(ranked, range(len(ranked)), len(ranked))
+    faint = machine & (observations.numbers("classificationProbability") < THRESHOLD)
+    labels["unnamed"] = boxed & of_frame & (kind == "animal") & ~named & ~faint
+    return labels
+
+
+def _prevailing(labels: pd.DataFrame) -> pd.DataFrame:
+    """The labels that count, of those indexed by frame. Unnamed boxes take their frame's."""
+    best = labels[labels["precedence"] == labels["precedence"].groupby(level=0).transform("min")]
+    whole = best["precedence"] > 0
+    best.loc[whole, BOX] = ""
+    detected = labels.loc[labels["unnamed"], BOX]
+    passed_on = whole & best["type"].isin(["animal", ""]) & best.index.isin(detected.index)
+    return pd.concat([best[~passed_on], best[passed_on].drop(columns=BOX).join(detected)])
 
 
 def _coverage(
@@ -246,12 +264,13 @@ def _lineages(names: Iterable[str], taxa: Sheet) -> pd.DataFrame:
     return table.astype("str").fillna("")
 
 
-def _unplaced(lineages: pd.DataFrame) -> list[str]:
+def _unplaced(labels: pd.DataFrame) -> list[str]:
     """A note on the higher taxa that may hold genera which the package does not place."""
-    higher = lineages.index[(lineages["genus"] == "") & (lineages.index != "")]
-    if higher.empty or not (lineages[RANKS[:-2]] == "").all(axis=1).drop("", errors="ignore").any():
+    lineages = labels[RANKS].drop_duplicates().to_numpy().tolist()
+    higher = [[*filter(None, path)][-1] for path in lineages if any(path) and not any(path[-2:])]
+    if not higher or not any(any(path[-2:]) and not any(path[:-2]) for path in lineages):
         return []
     return [
-        f"The package does not say which species belong to {some(list(higher))}, so these count "
-        "as classes of their own. `hrn tree --lookup` makes a --taxonomy that joins them up."
+        f"The package does not say which species belong to {some(higher)}, so these count as "
+        "classes of their own. `hrn tree --lookup` makes a --taxonomy that joins them up."
     ]

@@ -76,9 +76,7 @@ def adapt(document: Any, file: Path, base: Path) -> Export | None:
             "author": sheet["rights_holder"],
         }
     )
-    samples = photos.join(annotated)
-    samples = samples.assign(guess=samples["guess"].eq(True)).fillna("")
-    return assemble("a COCO file", sheet, samples, list(labels), origin="category")
+    return assemble("a COCO file", sheet, photos.join(annotated), list(labels), origin="category")
 
 
 def _positions(references: pd.Series, ids: pd.Series, where: str) -> np.ndarray:

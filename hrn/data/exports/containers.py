@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
-from zipfile import BadZipFile, ZipFile, ZipInfo
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 import pandas as pd
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -92,7 +92,7 @@ def unpack(path: Path) -> tuple[Path, bool]:
                     _check(members, path, scratch)
                     for member in track(members, f"Unpacking {path.name}", len(members)):
                         archive.extract(member, scratch)
-    # zipfile raises RuntimeError for a password, and its subclass for an unknown compression.
+    # zipfile raises RuntimeError for a password.
     except (BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise HrnError(
             f"Could not unpack {path}: {error}. Download it again, or unpack it yourself and "
@@ -119,6 +119,8 @@ def _check(members: list[ZipInfo], path: Path, folder: Path) -> None:
                 f"{path} holds '{member.filename}', which would be written outside its folder. "
                 "No export does that: get the archive again from its source."
             )
+        if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # Others unpack unbounded.
+            raise HrnError(f"{path} uses an unusual compression. Unpack it, and give the folder.")
     size = sum(member.file_size for member in members)
     if size > min(MOST_UNPACKED_BYTES, max(_SMALL_BYTES, MOST_EXPANSION * path.stat().st_size)):
         raise HrnError(

@@ -18,7 +18,10 @@ def adapt(sheet: Sheet) -> Export | None:
     """Only `validated` rows are a person's labels."""
     if not (sheet.has("img_file_name", "object_id") or sheet.has("object_id", _STATUS)):
         return None
-    if (types := sheet["object_id"].isin(["[t]", "[f]"])).any():
+    types = sheet["object_id"].isin(["[t]", "[f]"])
+    if not (types.any() or any(map(sheet.has, (_STATUS, _HIERARCHY, _CATEGORY)))):
+        return None  # A table of the user's own, with labels in other columns.
+    if types.any():
         # A slice copies nothing, and the row of types is first unless files were joined.
         sheet = sheet.select(~types if types.iloc[1:].any() else slice(1, None))
     origin = _HIERARCHY if sheet.has(_HIERARCHY) else _CATEGORY

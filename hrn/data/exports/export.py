@@ -70,10 +70,10 @@ class Sheet:
         if missing := [name for name in names if not self.has(name)]:
             raise HrnError(f"{self.file} has no column {', '.join(missing)}. Export it with it.")
 
-    def refuse(self, bad: pd.Series, column: str, reason: str) -> None:
+    def refuse(self, bad: pd.Series | np.ndarray, column: str, reason: str) -> None:
         """Raise for the first of the `bad` rows, if any, quoting its cell."""
         if bad.any():
-            at = int(bad.to_numpy().argmax())
+            at = int(bad.argmax())
             cell = self[column].iloc[at][:200]
             raise HrnError(f"{self.file}, row {self.cells.index[at]}: {column} '{cell}' {reason}")
 
@@ -182,8 +182,8 @@ def assemble(
 ) -> Export:
     """Finish an adaptor's `samples`, which have a row per annotation.
 
-    They are indexed like `sheet`, and need only `image` and the `levels`. Machine guesses lose
-    their labels, the annotations of one sample become one row, and unused columns go.
+    They are indexed like `sheet`, and need only `image` and the `levels`; NaN is a blank. Machine
+    guesses lose their labels, the annotations of a sample become one row, and unused columns go.
     """
     levels, notes = list(levels), list(notes)
     samples = samples.set_axis(sheet.cells.index.get_indexer(samples.index))
@@ -191,21 +191,21 @@ def assemble(
         samples[role] = sheet[role].array[samples.index]
     if BOX[0] not in samples and sheet.has(*BOX):
         samples[BOX] = np.column_stack([sheet[name].array[samples.index] for name in BOX])
-    samples["guess"] = samples.get("guess", False)
+    guess = samples.pop("guess").eq(True) if "guess" in samples else False
+    samples = samples.fillna("").assign(guess=guess)
     samples.loc[samples["guess"], levels] = ""
 
     if lacking := int((samples["image"] == "").sum()):
-        notes.append(f"{lacking:,} rows have no photo and are left out.")
+        notes.append(f"Rows with no photo are left out: {lacking:,}.")
         samples = samples[samples["image"] != ""]
     if samples.empty:
         raise HrnError(f"{sheet.file} is {format} that names no photo. Export it with its photos.")
     samples, mixed = _merge(samples, levels)
     if guesses := int(samples["guess"].sum()):
-        notes.append(f"{guesses:,} labels are unchecked guesses, so their photos are unlabelled.")
+        notes.append(f"Unchecked guesses are not labels, so their photos have none: {guesses:,}.")
     if mixed:
         notes.append(
-            f"{len(mixed):,} photos have several labels and no boxes, so each gets only what its "
-            f"labels share: {some(mixed)}."
+            f"A photo with several labels and no boxes gets only what they share: {some(mixed)}."
         )
 
     used = [name for name in levels if (samples[name] != "").any()] or levels[-1:]

@@ -17,7 +17,7 @@ def adapt(sheet: Sheet) -> Export | None:
         return None
     name = sheet["scientific_name"]
     species = name.str.replace(_BINOMIAL, r"\1", regex=True)
-    if ranks:
+    if set(ranks) - {"species"}:
         labels = pd.DataFrame({rank: sheet[f"taxon_{rank}_name"] for rank in RANKS})
         # The user ticks each rank's column, but the name itself gives the last two.
         binomial = species.where(name.str.match(_BINOMIAL), "")

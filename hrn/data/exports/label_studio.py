@@ -111,7 +111,7 @@ def adapt(sheet: Sheet) -> Export | None:
         )
         samples = _samples(sheet, origin)
         levels = [name for name in samples if name not in BOX]
-    samples = _photos(sheet, photos).to_frame("image").join(samples).fillna("")
+    samples = _photos(sheet, photos).to_frame("image").join(samples)
     notes = [f"Labels come from '{origin}'; --levels picks other columns."] * (len(others) > 1)
     name = "a Label Studio export"
     return assemble(name, sheet, samples, levels, origin=origin, notes=notes if origin else [])

@@ -27,6 +27,7 @@ OBSERVATIONS = (
 
 def test_a_plain_table_or_folder_is_no_export(write, read, save):
     assert read(write("labels.csv", "image,family,species,id", "a.jpg,F,s,1")) is None
+    assert read(write("t.csv", "img_file_name,object_id,kind", "a.jpg,1,Copepod")) is None
     save("Fox/a.jpg", 0)
     write("images.csv", 'a "broken table')
     assert read_export(Path()) is None
@@ -43,7 +44,7 @@ def test_inaturalist(write, read, rows, save, caplog):
     assert rows(export, "observation") == ["7", "8"]
     assert export.columns["quality_grade"].to_dict() == {2: "research", 3: "needs_id"}
     assert "is an iNaturalist export: 2 samples" in caplog.text
-    assert "1 rows have no photo" in caplog.text
+    assert "Rows with no photo are left out: 1." in caplog.text
     picked = export.with_levels(["taxon_family_name", "subfamily", "Species"])
     assert picked.levels == ["family", "subfamily", "species"]
     assert rows(picked)[0] == "a.jpg|Laridae|Larinae|Larus canus"

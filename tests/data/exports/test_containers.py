@@ -1,5 +1,5 @@
 from pathlib import Path
-from zipfile import ZIP_DEFLATED, ZipFile
+from zipfile import ZIP_BZIP2, ZIP_DEFLATED, ZipFile
 
 import pytest
 
@@ -12,8 +12,8 @@ GBIF = {
 }
 
 
-def archive(members):
-    with ZipFile("export.zip", "w", ZIP_DEFLATED) as file:
+def archive(members, compression=ZIP_DEFLATED):
+    with ZipFile("export.zip", "w", compression) as file:
         for name, content in members.items():
             file.writestr(name, content)
     return Path("export.zip")
@@ -44,6 +44,8 @@ def test_archives_that_are_refused(read, monkeypatch):
         read(archive({"Fox/a.jpg": "photo"}))
     with pytest.raises(HrnError, match="no export"):
         read(archive({"notes.txt": "hello"}))
+    with pytest.raises(HrnError, match="unusual compression"):
+        read(archive(GBIF, ZIP_BZIP2))
     path = archive(GBIF)
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(HrnError, match=r"Could not unpack.*Download it again"):

@@ -4,28 +4,30 @@ from urllib.parse import urlencode
 
 import pytest
 
-from hrn.data.lookup import lookup
+from hrn import lookup
 from hrn.data.readers.taxonomies import read_taxonomy
 from hrn.errors import HrnError
 
 RANKS = ["CLASS", "ORDER", "FAMILY", "GENUS", "SPECIES"]
 CROWS = ["Aves", "Passeriformes", "Corvidae", "Corvus"]
+ANY = ["", "Animalia"]
 
 
 @pytest.fixture
 def gbif(site):
-    def answer(name, lineage=(), kind="EXACT", usage=None, query=None, note="", **more):
+    def answer(name, lineage=(), kind="EXACT", usage=None, kingdoms=ANY, note="", **more):
         taxa = [{"name": n, "rank": rank} for n, rank in zip(lineage, RANKS, strict=False) if n]
         match = {"diagnostics": {"matchType": kind, "note": note}, "classification": taxa, **more}
         if taxa:
             plain = usage or taxa[-1]["name"]
             match["usage"] = taxa[-1] | {"name": f"{plain} L., 1758", "canonicalName": plain}
-        query = urlencode({"scientificName": name} | (query or {}))
-        site.pages[f"/v2/species/match?{query}"] = json.dumps(match).encode()
+        for kingdom in kingdoms:
+            query = urlencode({"scientificName": name}) + f"&kingdom={kingdom}" * bool(kingdom)
+            site.pages[f"/v2/species/match?{query}"] = json.dumps(match).encode()
 
     answer("Aves", CROWS[:1])
     answer("Corvus corax", [*CROWS, "Corvus corax"])
-    answer("Corvus coraks", [*CROWS, "Corvus corax"], "FUZZY")
+    answer("Corvus coraks", [*CROWS, "Corvus corax"], "VARIANT")
     answer("Corvus novus", CROWS, "HIGHERRANK")
     answer(
         "Corvus monedula",
@@ -35,7 +37,7 @@ def gbif(site):
     )
     answer("Chelonia mydas", ["Testudines", "", "Cheloniidae", "Chelonia", "Chelonia mydas"])
     answer("Oenanthe", kind="NONE", note="Multiple equal matches for Oenanthe")
-    answer("Oenanthe", [*CROWS[:2], "Muscicapidae", "Oenanthe"], query={"kingdom": "Animalia"})
+    answer("Oenanthe", [*CROWS[:2], "Muscicapidae", "Oenanthe"], kingdoms=["Animalia"])
     answer("Big bird", kind="NONE")
     return site
 

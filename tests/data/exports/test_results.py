@@ -4,6 +4,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+import hrn
 from hrn.data.exports.export import BOX
 from hrn.data.exports.results import write_camtrap_dp, write_megadetector
 from hrn.errors import HrnError
@@ -65,19 +66,17 @@ def test_megadetector_keeps_the_detectors_results(prefix, write):
         write_megadetector(never(), TREE, "md.json", boxes="md.json")
 
 
-def test_megadetector_without_a_detector():
-    Path("frames").mkdir()
+def test_megadetector_without_a_detector(save):
+    for n in range(4):
+        save(f"frames/{n}.jpg", n)
     answers = [answer(f"frames/{n}.jpg", name) for n, name in enumerate(["empty", "human", ""])]
     answers.append(answer("frames/3.jpg", error="damaged"))
     write_megadetector(answers, TREE, "out.json", source="frames")
-    whole = {"conf": 1.0, "bbox": [0, 0, 1, 1]}
+    whole = {"bbox": [0, 0, 1, 1]}
     assert json.loads(Path("out.json").read_text())["images"] == [
         {"file": "0.jpg", "detections": []},
-        {
-            "file": "1.jpg",
-            "detections": [{"category": "2", **whole, "classifications": [["0", 0.9]]}],
-        },
-        {"file": "2.jpg", "detections": [{"category": "1", **whole}]},
+        {"file": "1.jpg", "detections": [{"category": "2", "conf": 0.9, **whole}]},
+        {"file": "2.jpg", "detections": [{"category": "1", "conf": 0.5, **whole}]},
         {"file": "3.jpg", "detections": None, "failure": "damaged"},
     ]
 
@@ -89,7 +88,9 @@ def test_a_package_gains_machine_observations(package, read, rows):
     for origin in (source, "out"):  # The second time, its own answers are replaced.
         write_camtrap_dp(answers, TREE, "out", source=origin)
     for name in ("deployments", "media"):
-        assert Path(f"out/{name}.csv").read_text("utf-8-sig") == Path(f"dp/{name}.csv").read_text()
+        given = pd.read_csv(f"dp/{name}.csv", dtype=str)
+        assert table(name)[list(given)].equals(given)
+        assert Path(f"out/{name}.csv").read_bytes()[:1].isalpha()  # no byte-order mark
     found = table("observations")
     assert found.shape == (6, 28) and found["observationID"].is_unique
     shown = ["deploymentID", "mediaID", "observationType", "scientificName", "bboxX"]
@@ -107,6 +108,27 @@ def test_a_package_gains_machine_observations(package, read, rows):
         write_camtrap_dp(never(), TREE, "dp", source=source)
 
 
+def test_a_fetched_package_gains_them_too(package, site, jpeg):
+    source = package(*OBSERVATIONS)
+    media = Path("dp/media.csv")
+    media.write_text(media.read_text().replace(",f/", f",{site.url}/"))
+    site.pages |= {f"/{n}.jpg": jpeg(n) for n in range(6)}
+    photos = pd.read_csv(hrn.fetch(source, "frames", allow_private=True))["image"]
+    write_camtrap_dp([answer(photos[4], "Canidae")], TREE, "out", source="frames")
+    assert table("observations")["mediaID"].tolist() == ["m0", "m4"]
+    assert table("media")["filePath"][4] == f"{site.url}/4.jpg"
+
+
+def test_a_skipped_rank_is_no_name(package):
+    tree = Taxonomy(["class", "order", "family"], [["Testudines", "Testudines (no order)", "F"]])
+    names = {"class": "Testudines", "order": tree.name(1), "family": ""}
+    row = answer("f/1.jpg").assign(label=tree.name(1), level="order", confidence=0.9, **names)
+    write_camtrap_dp([row], tree, "out", source=package(*OBSERVATIONS))
+    assert json.loads(Path("out/datapackage.json").read_text())["taxonomic"] == [
+        {"scientificName": "Testudines", "taxonRank": "class"}
+    ]
+
+
 def test_a_package_from_a_table(write):
     header = "image,deployment_id,timestamp,latitude,longitude"
     lines = ["b.png,c1,2024-05-02 10:00:00Z,51.5,-4", "a.jpg,c1,2024-05-01T10:00:00+02:00,51.5,-4"]
@@ -120,7 +142,7 @@ def test_a_package_from_a_table(write):
     for line, message in [
         ("a.jpg,c1,2024-05-01T10:00:00,51,4", "row 2: timestamp .* has no time zone"),
         ("a.jpg,c1,2024-05-01T10:00:00Z,151,4", "row 2: latitude '151'"),
-        ("../a.jpg,c1,2024-05-01T10:00:00Z,51,4", "paths that start in the table's folder"),
+        ("../a.jpg,c1,2024-05-01T10:00:00Z,51,4", "row 2: image .* is no path down from the table"),
     ]:
         with pytest.raises(HrnError, match=message):
             write_camtrap_dp(never(), TREE, "out", source=write("t.csv", header, line))
