@@ -1,5 +1,7 @@
 """`hrn label`."""
 
+import shlex
+import signal
 import webbrowser
 from contextlib import suppress
 from pathlib import Path
@@ -58,7 +60,7 @@ def label(
     open_page(hrn.labeller(**flags), port, browser)
 
 
-def open_page(labeller: "Labeller", port: int, browser: bool) -> None:
+def open_page(labeller: "Labeller", port: int = 0, browser: bool = True) -> None:
     """Serve the labelling page until Ctrl+C."""
     from hrn.labelling.session import Session
     from hrn.web.label import label_app
@@ -72,6 +74,9 @@ def open_page(labeller: "Labeller", port: int, browser: bool) -> None:
     if browser:
         # Some browsers' commands do not return until their window is closed.
         Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
+    # Being told to end, like Ctrl+C, leaves time to write the table.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with session, suppress(KeyboardInterrupt):
         server.run()
-    err.print(f"The labels are in {table}. The same command goes on from here.")
+    quoted = shlex.quote(table)
+    err.print(f"To go on: hrn label {quoted}\nTo train: hrn train --data {quoted}")

@@ -13,10 +13,12 @@ import pandas as pd
 from PIL import Image, ImageDraw, ImageFilter
 
 from hrn.data.sheets.writing import write_csv
+from hrn.taxonomy import NodePath, Taxonomy
 
 ORDERS = ("Swimmer", "Crawler", "Flyer")
 MARKINGS = ("Striped", "Spotted")
 COLOURS = {"Amber": (235, 150, 40), "Azure": (60, 140, 225)}
+LEVELS = ("order", "family", "species")
 
 _SIDE = 400
 _DARK = (35, 32, 44)
@@ -35,12 +37,20 @@ def draw_creatures(folder: Path, per_species: int = 24, size: int = 320, seed: i
     for order, markings, colour, number in product(ORDERS, MARKINGS, COLOURS, range(per_species)):
         image = f"photos/{len(rows):04d}.jpg"
         _scene(_creature(order, markings, colour, rng), size, rng).save(folder / image, quality=92)
-        family = f"{markings} {order.lower()}"
         split = "test" if number % 3 == 2 else "train"
-        rows.append((image, order, family, f"{colour} {family.lower()}", split))
-    table = pd.DataFrame(rows, columns=["image", "order", "family", "species", "split"])
+        rows.append((image, *_path(order, markings, colour), split))
+    table = pd.DataFrame(rows, columns=["image", *LEVELS, "split"])
     write_csv([table], folder / "labels.csv")
     return folder / "labels.csv"
+
+
+def creature_tree() -> Taxonomy:
+    return Taxonomy(LEVELS, [_path(*traits) for traits in product(ORDERS, MARKINGS, COLOURS)])
+
+
+def _path(order: str, markings: str, colour: str) -> NodePath:
+    family = f"{markings} {order.lower()}"
+    return order, family, f"{colour} {family.lower()}"
 
 
 def _creature(order: str, markings: str, colour: str, rng: np.random.Generator) -> Image.Image:

@@ -30,7 +30,7 @@ from hrn.data.sheets.writing import write_csv
 from hrn.errors import HrnError
 from hrn.files import replacing, unused_path, user_path
 from hrn.images.photo import Photo, valid_unicode
-from hrn.labelling.beliefs import LEAST_SPOT_CHECKS
+from hrn.labelling.predictions import LEAST_SPOT_CHECKS
 from hrn.labelling.journal import (
     GIVEN,
     NOT_A_SUBJECT,
@@ -232,7 +232,9 @@ def open_job(
 
 def _read(data: Data, taxonomy: Taxonomy | None, settings: dict[str, Any]) -> Listing:
     listing = read_listing(data, taxonomy, settings["levels"], settings["boxes"])
-    is_folder = listing.problems.places.dtype == object
+    is_folder = not isinstance(data, pd.DataFrame) and user_path(data).is_dir()
+    # The job's own table may well lie in the folder.
+    listing.problems.warnings = [w for w in listing.problems.warnings if w.kind != "unused-table"]
     wanted = settings["folder_labels"]
     if not is_folder or (_folders_are_labels(listing, taxonomy) if wanted is None else wanted):
         if is_folder and wanted is None and any(listing.labels.paths):
@@ -265,6 +267,11 @@ class Job:
 
     def levels(self, depth: int) -> list[str]:
         return [*self._levels, *(f"level{n + 1}" for n in range(len(self._levels), depth))]
+
+    def tree(self, state: State) -> Taxonomy:
+        """The nodes of `state` under the levels' names, without `NOT_A_SUBJECT`."""
+        paths = [path for path in state.tree.paths if path != NOT_A_SUBJECT]
+        return Taxonomy(self.levels(len(state.tree.levels)), paths)
 
     def table(self, views: Views) -> pd.DataFrame:
         """A row per photo. Only people's labels stand in the levels, which `hrn train` reads."""
@@ -347,10 +354,11 @@ class Job:
         known, digest = read_note(self.journal.path, "tables") or [], _digest(self.out)
         if unchanged := [entry for entry in known if entry[0] == digest]:
             return unchanged[-1:]
-        listing = read_listing(self.out)
-        edited, _ = _given(listing, None)
-        listing.problems.settle()
         written = self.journal.state_at(known[-1][1] if known else 0)
+        listing = read_listing(self.out, keep_names=[path[-1] for path in written.tree.paths])
+        paths = [*written.tree.paths, *listing.labels.paths]
+        edited, _ = _given(listing, Taxonomy(self.levels(max(map(len, paths))), paths))
+        listing.problems.settle()
 
         def said(answer: Answer) -> tuple[Any, ...]:
             return *map(name_key, answer.label), answer.source == UNSURE

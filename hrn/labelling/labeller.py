@@ -11,7 +11,7 @@ import pandas as pd
 from hrn import progress
 from hrn.data.read import Data, Levels, TreeSource
 from hrn.errors import HrnError
-from hrn.labelling.beliefs import Accuracy, Beliefs, Space, SpotChecks
+from hrn.labelling.predictions import Accuracy, Predictions, Embedding, SpotChecks
 from hrn.labelling.job import Job, open_job
 from hrn.labelling.journal import (
     CHECKED,
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from hrn.inference.classifier import Classifier
 
 _LONGEST_NAME = 200
-_SPACE_GROWTH = 1.25
+_EMBEDDING_GROWTH = 1.25
 
 
 class Verdict(NamedTuple):
@@ -81,7 +81,7 @@ class Labeller:
         count = len(job.samples.ids)
         self._features = np.empty((count, 0), np.float16)
         self._ready, self._unreadable = np.zeros(count, bool), np.zeros(count, bool)
-        self._beliefs = Beliefs.blank(self.journal.state, Space.blank(count))
+        self._predictions = Predictions.blank(self.journal.state, Embedding.blank(count))
         self._views: Views | None = None
         self._fitting = Lock()
         self._undo: list[int] = []
@@ -146,21 +146,28 @@ class Labeller:
 
     def accuracy(self) -> Accuracy | None:
         """How often the proposed leaf is right, with its interval; None with few spot checks."""
-        curve = self.update().beliefs.curve
+        curve = self.update().predictions.curve
         return curve[-1] if curve else None
 
     def has_plateaued(self) -> bool:
         """Whether more labels have stopped helping."""
-        return self.update().beliefs.plateau
+        return self.update().predictions.plateau
 
     def train(self, out: str | Path | None = None, **settings: Any) -> "Classifier":
         """`hrn.train` on the answers so far. The spot checks are its test split."""
         from hrn.training.run import train
 
         self.save()
-        unscored = {} if self.job.has_split(self.views()) else {"test_fraction": 0}
-        skipping = {"skip_unreadable": True}
-        return train(self.out, out=out, **self.settings | unscored | skipping | settings)
+        views, own = self.views(), self.settings | {"skip_unreadable": True}
+        named = views.state.labels[~views.members["empty"]]
+        if len(np.unique(named[named != ROOT])) < 2:
+            raise HrnError("Label photos of at least two kinds first.")
+        if not self.job.has_split(views):
+            own["test_fraction"] = 0
+        # With only coarse labels so far, the table's own tree makes those the classes.
+        if len(np.unique(named[views.state.tree.at_leaf(named)])) > 1:
+            own["taxonomy"] = self.job.tree(views.state)
+        return train(self.out, out=out, **own | settings)
 
     def save(self) -> None:
         """Write the table, with the newest answers and the last fit's proposals."""
@@ -274,26 +281,31 @@ class Labeller:
     @property
     def is_behind(self) -> bool:
         """Whether `fit` has something to do."""
-        outdated = self._beliefs.state is not self.journal.state and self._beliefs.space.ready.any()
+        outdated = (
+            self._predictions.state is not self.journal.state
+            and self._predictions.embedding.ready.any()
+        )
         return bool(outdated) or self._has_grown()
 
     def _has_grown(self) -> bool:
-        have, used = self._ready.sum(), self._beliefs.space.ready.sum()
-        return bool(have > used and (not self.waiting or have >= max(24, _SPACE_GROWTH * used)))
+        have, used = self._ready.sum(), self._predictions.embedding.ready.sum()
+        return bool(have > used and (not self.waiting or have >= max(24, _EMBEDDING_GROWTH * used)))
 
     def fit(self) -> None:
-        """Bring the beliefs up to date with the answers, and with the features that are ready."""
+        """Bring the predictions up to date with the answers, and with the features that are ready."""
         with self._fitting:
             if not self.is_behind:
                 return
-            from hrn.labelling.learner import believe, build_space
+            from hrn.labelling.learner import predict, build_embedding
 
-            space, shuffled = self._beliefs.space, self.checks.shuffled
+            embedding, shuffled = self._predictions.embedding, self.checks.shuffled
             if self._has_grown():
-                space = build_space(self._features, shuffled[self._ready[shuffled]])
+                embedding = build_embedding(self._features, shuffled[self._ready[shuffled]])
             state = self.journal.state
             checks = self.checks.answered(state, self._unreadable)
-            self._beliefs = believe(state, space, checks, self.checks.with_companions(checks))
+            self._predictions = predict(
+                state, embedding, checks, self.checks.with_companions(checks)
+            )
 
     def update(self) -> Views:
         """The views, once every photo has been looked at and every answer learned."""
@@ -308,10 +320,10 @@ class Labeller:
 
     def views(self) -> Views:
         """The views as they are now, without waiting for anything."""
-        views, state, beliefs = self._views, self.journal.state, self._beliefs
-        current = views and views.state is state and views.beliefs is beliefs
+        views, state, predictions = self._views, self.journal.state, self._predictions
+        current = views and views.state is state and views.predictions is predictions
         if not (views and current and views.unreadable.sum() == self._unreadable.sum()):
-            views = self._views = Views(state, beliefs, self.checks, self._unreadable.copy())
+            views = self._views = Views(state, predictions, self.checks, self._unreadable.copy())
         return views
 
     def _done(self, change: int | None) -> None:

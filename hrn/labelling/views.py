@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster import hierarchy
 
-from hrn.labelling.beliefs import SPOT_CHECK_EVERY, Beliefs, SpotChecks
+from hrn.labelling.predictions import SPOT_CHECK_EVERY, Predictions, SpotChecks
 from hrn.labelling.journal import NOT_A_SUBJECT, PERSON, UNSURE, State
 from hrn.taxonomy import ROOT, positions_by_value
 
-LEAST_CHANCE = 0.25
+LEAST_CONFIDENCE = 0.25
 """A candidate that is less likely is not proposed."""
 LEAST_DOUBT = 3.0
 """The log-odds against a label from which it is a suspect."""
@@ -27,22 +27,21 @@ _CLUSTER_LIKENESS = 0.9
 
 class Group(NamedTuple):
     kind: str
-    """`proposed`, `labelled` or `suspect` as `node`; or `sample`, `cluster`, `unknown` or
-    `unreadable`."""
+    """`proposed`, `labelled` or `suspect` as `node`; or `cluster`, `unknown` or `unreadable`."""
     node: int
     rows: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class Views:
-    """The newest answers, seen with the last fit's beliefs, which may lag behind them.
+    """The newest answers, seen with the last fit's predictions, which may lag behind them.
 
     Nodes are those of `state.tree`. Each view takes the photos that are `shown` [P] already, and
     yields groups of the others for as long as the caller wants more.
     """
 
     state: State
-    beliefs: Beliefs
+    predictions: Predictions
     checks: SpotChecks
     unreadable: np.ndarray
     """[P] bool."""
@@ -53,23 +52,28 @@ class Views:
 
     @cached_property
     def ranked(self) -> tuple[np.ndarray, np.ndarray]:
-        """[P, K] twice: the candidates that still stand, then `ROOT`, and their chances."""
-        state, tree, fitted = self.state, self.state.tree, self.beliefs.state.tree
-        nodes, chances = self.beliefs.candidates.copy(), self.beliefs.chances.copy()
+        """[P, K] twice: the candidates that still stand, then `ROOT`, and their probabilities."""
+        state, tree, fitted = self.state, self.state.tree, self.predictions.state.tree
+        nodes, probabilities = (
+            self.predictions.candidates.copy(),
+            self.predictions.probabilities.copy(),
+        )
         if fitted.paths != tree.paths:
             moved = (tree.index(path) for path in fitted.paths)
             nodes = np.array([*(ROOT if node is None else node for node in moved), ROOT])[nodes]
-        stale = state.changed > self.beliefs.state.version
+        stale = state.changed > self.predictions.state.version
         stale &= state.labels != ROOT
         nodes[stale] = ROOT
         for row, answer in enumerate(state.answers):
             if answer.rejected:
                 out = np.isin(nodes[row], [tree.index(path) for path in answer.rejected])
-                chances[row] /= max(1e-3, 1 - chances[row, out].sum())
+                probabilities[row] /= max(1e-3, 1 - probabilities[row, out].sum())
                 nodes[row, out] = ROOT
         order = np.argsort(nodes == ROOT, axis=1, kind="stable")
-        chances[nodes == ROOT] = 0
-        return np.take_along_axis(nodes, order, 1), np.take_along_axis(chances, order, 1).clip(0, 1)
+        probabilities[nodes == ROOT] = 0
+        return np.take_along_axis(nodes, order, 1), np.take_along_axis(
+            probabilities, order, 1
+        ).clip(0, 1)
 
     @cached_property
     def confidence(self) -> np.ndarray:
@@ -79,28 +83,29 @@ class Views:
     @cached_property
     def proposed(self) -> np.ndarray:
         """[P] the node proposed for each open photo, or `ROOT`."""
-        return np.where(self.confidence >= LEAST_CHANCE, self.ranked[0][:, 0], ROOT)
+        return np.where(self.confidence >= LEAST_CONFIDENCE, self.ranked[0][:, 0], ROOT)
 
     @cached_property
     def suspects(self) -> np.ndarray:
         """The photos whose label can be judged, the most doubtful first."""
-        fresh = self.state.changed <= self.beliefs.state.version
+        fresh = self.state.changed <= self.predictions.state.version
         rows = np.flatnonzero(
-            np.isfinite(self.beliefs.doubt) & fresh & (self.ranked[0][:, 0] != ROOT)
+            np.isfinite(self.predictions.doubt) & fresh & (self.ranked[0][:, 0] != ROOT)
         )
         rows = rows[~self.state.is_open[rows]]
-        return rows[np.argsort(-self.beliefs.doubt[rows], kind="stable")]
+        return rows[np.argsort(-self.predictions.doubt[rows], kind="stable")]
 
     @cached_property
     def members(self) -> dict[str, np.ndarray]:
         """[P] bool for each view that is a set of photos."""
-        state, beliefs = self.state, self.beliefs
+        state, predictions = self.state, self.predictions
         rows = np.arange(len(state.answers))
-        judged = beliefs.candidates[:, 0] != ROOT
+        judged = predictions.candidates[:, 0] != ROOT
         return {
             "confirm": self.is_open,
-            "suspects": np.isin(rows, self.suspects) & (beliefs.doubt > LEAST_DOUBT),
-            "unknown": self.is_open & judged & (beliefs.familiarity < UNFAMILIAR),
+            "suspects": np.isin(rows, self.suspects) & (predictions.doubt > LEAST_DOUBT),
+            "unknown": self.is_open & judged & (predictions.familiarity < UNFAMILIAR),
+            "sample": np.isin(rows, self.waiting_checks),
             "unsure": state.sources == UNSURE,
             "empty": state.labels == state.tree.index(NOT_A_SUBJECT),
             "unreadable": self.unreadable,
@@ -108,60 +113,64 @@ class Views:
 
     def questions(self, count: int, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Up to `count` photos in all: those that teach the most, and the spot checks now due."""
-        waiting = self._waiting_checks(shown)
+        waiting = self.waiting_checks[~shown[self.waiting_checks]]
         asked = (self.state.sources != "").sum() + shown.sum() + count
         due = asked // SPOT_CHECK_EVERY - (len(self.checks.rows) - len(waiting))
         checks = waiting[: np.clip(due, 0, count // 4 + 1)]
-        free = self.is_open & ~shown & ~self.checks.with_companions(waiting)
-        rows = [row for row, _ in zip(self._most_teaching(free, shown), range(count - len(checks)))]
+        free = self.is_open & ~shown & ~self.checks.with_companions(self.waiting_checks)
+        rows = [
+            row for row, _ in zip(self._most_informative(free, shown), range(count - len(checks)))
+        ]
         if len(rows) + len(checks) < count:
             checks = waiting[: count - len(rows)]
         return np.array(rows, dtype=np.int64), checks
 
-    def _waiting_checks(self, shown: np.ndarray) -> np.ndarray:
+    @cached_property
+    def waiting_checks(self) -> np.ndarray:
         rows = self.checks.rows
-        return rows[(self.state.sources[rows] == "") & ~self.unreadable[rows] & ~shown[rows]]
+        return rows[(self.state.sources[rows] == "") & ~self.unreadable[rows]]
 
-    def _most_teaching(self, free: np.ndarray, shown: np.ndarray) -> Iterator[int]:
+    def _most_informative(self, free: np.ndarray, shown: np.ndarray) -> Iterator[int]:
         """The `free` photos, each time the one that best covers what is uncertain and uncovered.
 
         With no labels that is the middle of the densest cluster, then of clusters without a label,
         and in the end wherever margins are small. A coarse label's photos count by how uncertain
         their leaf is.
         """
-        state, space, free = self.state, self.beliefs.space, free.copy()
-        pool = space.points[space.pool]
-        reach = REACH * (1 - min(space.usual, 0.9)) / 0.4
+        state, embedding, free = self.state, self.predictions.embedding, free.copy()
+        pool = embedding.points[embedding.pool]
+        reach = REACH * (1 - min(embedding.usual, 0.9)) / 0.4
 
         def kernel(cosines: np.ndarray) -> np.ndarray:
             return np.exp((cosines - 1) / reach)
 
-        newer = np.flatnonzero(shown | (state.changed > self.beliefs.state.version))[-1000:]
-        nearest = (pool @ space.points[newer].T).max(axis=1, initial=-1)
-        covered = kernel(np.maximum(self.beliefs.coverage, nearest))
+        newer = np.flatnonzero(shown | (state.changed > self.predictions.state.version))[-1000:]
+        nearest = (pool @ embedding.points[newer].T).max(axis=1, initial=-1)
+        covered = kernel(np.maximum(self.predictions.coverage, nearest))
         # Someone who has just stopped at a family is in no hurry to be asked for its species.
         patience = np.where(state.sources == PERSON, 0.2, 1)
-        worth = ((CERTAIN_WORTH + 1 - self.confidence) * self.is_open * patience)[space.pool]
-        near, near_worth = kernel(space.similarities), worth[space.neighbours]
-        while free[space.pool].any():
-            gains = ((near - covered[space.neighbours]).clip(0) * near_worth).sum(axis=1)
-            best = np.where(free[space.pool], gains * patience[space.pool], -1).argmax()
+        worth = ((CERTAIN_WORTH + 1 - self.confidence) * self.is_open * patience)[embedding.pool]
+        near, near_worth = kernel(embedding.similarities), worth[embedding.neighbours]
+        while free[embedding.pool].any():
+            gains = ((near - covered[embedding.neighbours]).clip(0) * near_worth).sum(axis=1)
+            best = np.where(free[embedding.pool], gains * patience[embedding.pool], -1).argmax()
             covered = np.maximum(covered, kernel(pool @ pool[best]))
-            free[space.pool[best]] = False
-            yield int(space.pool[best])
+            free[embedding.pool[best]] = False
+            yield int(embedding.pool[best])
         rest = self.checks.shuffled[free[self.checks.shuffled]]
         yield from rest[np.argsort(self.confidence[rest], kind="stable")].tolist()
 
     def next(self, count: int, shown: np.ndarray) -> Iterator[Group]:
         rows, checks = self.questions(count, shown)
-        if len(checks):
-            yield Group("sample", ROOT, checks)
-        for node in dict.fromkeys(self.proposed[rows].tolist()):
-            own = self._by_likeness(rows[self.proposed[rows] == node])
-            yield Group("unknown" if node == ROOT else "proposed", node, own)
+        proposed = self.proposed[rows]
+        yield from _pieces(
+            "unknown", ROOT, np.append(checks, self._by_likeness(rows[proposed == ROOT]))
+        )
+        for node in dict.fromkeys(proposed[proposed != ROOT].tolist()):
+            yield Group("proposed", node, self._by_likeness(rows[proposed == node]))
 
     def sample(self, shown: np.ndarray) -> Iterator[Group]:
-        yield from _pieces("sample", ROOT, self._waiting_checks(shown))
+        yield from _pieces("unknown", ROOT, self.waiting_checks[~shown[self.waiting_checks]])
 
     def confirm(self, shown: np.ndarray) -> Iterator[Group]:
         """The surest proposals first, since confirming them improves the others."""
@@ -209,10 +218,12 @@ class Views:
 
     def neighbours(self, row: int, count: int) -> np.ndarray:
         """The labelled photos that look most like the one at `row`."""
-        space = self.beliefs.space
-        labelled = np.flatnonzero((self.state.labels != ROOT) & space.ready & space.ready[row])
+        embedding = self.predictions.embedding
+        labelled = np.flatnonzero(
+            (self.state.labels != ROOT) & embedding.ready & embedding.ready[row]
+        )
         labelled = labelled[labelled != row]
-        return labelled[np.argsort(-(space.points @ space.points[row])[labelled])[:count]]
+        return labelled[np.argsort(-(embedding.points @ embedding.points[row])[labelled])[:count]]
 
     def node_counts(self, nodes: np.ndarray) -> np.ndarray:
         """[N] how many of `nodes` are at or under each node."""
@@ -221,15 +232,15 @@ class Views:
 
     def _clusters(self, among: np.ndarray, shown: np.ndarray) -> Iterator[Group]:
         """Typical photos with those that look like them, so that one name labels many."""
-        space, left = self.beliefs.space, among.copy()
-        for seed in self._most_teaching(among, shown):
+        embedding, left = self.predictions.embedding, among.copy()
+        for seed in self._most_informative(among, shown):
             if not left[seed]:
                 continue
-            if not space.ready[seed]:
+            if not embedding.ready[seed]:
                 continue
-            likeness = np.where(left, space.points @ space.points[seed], -1)
+            likeness = np.where(left, embedding.points @ embedding.points[seed], -1)
             likeness[seed] = 2
-            rows = np.flatnonzero(likeness > _CLUSTER_LIKENESS * space.usual)
+            rows = np.flatnonzero(likeness > _CLUSTER_LIKENESS * embedding.usual)
             rows = rows[np.argsort(-likeness[rows])[:GROUP_SIZE]]
             left[rows] = False
             yield Group("cluster", ROOT, self._by_likeness(rows))
@@ -247,7 +258,7 @@ class Views:
         if len(rows) < 3:
             return rows
         merges = hierarchy.linkage(
-            self.beliefs.space.points[rows], "average", optimal_ordering=True
+            self.predictions.embedding.points[rows], "average", optimal_ordering=True
         )
         order = hierarchy.leaves_list(merges)
         half = len(order) // 2

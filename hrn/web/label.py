@@ -13,7 +13,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from hrn.errors import HrnError
-from hrn.labelling.beliefs import LEAST_SPOT_CHECKS
+from hrn.labelling.predictions import LEAST_SPOT_CHECKS
 from hrn.labelling.journal import NOT_A_SUBJECT, UNSURE, ConflictError
 from hrn.labelling.labeller import Verdict
 from hrn.labelling.session import Session
@@ -26,7 +26,6 @@ STATIC = Path(__file__).parent / "static"
 PAGE_SIZE = 160
 QUESTIONS = 24
 _SIDES = {"small": 400, "large": 4096}
-_KEPT = {"Cache-Control": "private, max-age=86400"}
 
 
 class ViewRequest(BaseModel):
@@ -72,8 +71,9 @@ def label_app(session: Session) -> FastAPI:
     Row = Annotated[int, Depends(known)]
 
     def describe(views: Views, rows: np.ndarray, blind: bool = False) -> list[dict[str, Any]]:
-        """`blind` keeps the model's opinion from swaying a spot check."""
-        state, (nodes, chances) = views.state, views.ranked
+        """`blind` keeps the model's opinion from swaying the spot checks among `rows`."""
+        state, (nodes, probabilities) = views.state, views.ranked
+        checks = set(views.waiting_checks.tolist() if blind else ())
         return [
             {
                 "id": row,
@@ -81,11 +81,12 @@ def label_app(session: Session) -> FastAPI:
                 "seen": state.version,
                 "label": _path(views, state.labels[row]),
                 "unsure": state.answers[row].source == UNSURE,
+                "spotCheck": row in checks,
                 "confidence": float(views.confidence[row]),
                 "candidates": [
                     {"node": _path(views, node), "probability": float(chance)}
-                    for node, chance in zip(nodes[row, :3], chances[row, :3], strict=True)
-                    if node != ROOT and not blind
+                    for node, chance in zip(nodes[row, :3], probabilities[row, :3], strict=True)
+                    if node != ROOT and row not in checks
                 ],
             }
             for row in rows.tolist()
@@ -107,9 +108,10 @@ def label_app(session: Session) -> FastAPI:
     def status() -> dict[str, Any]:
         labeller.journal.refresh()
         learning, views, total = labeller.is_behind, labeller.views(), len(samples.ids)
-        curve = [point._asdict() for point in views.beliefs.curve]
+        curve = [point._asdict() for point in views.predictions.curve]
         answered = len(labeller.checks.answered(views.state, views.unreadable))
         counts = {name: int(rows.sum()) for name, rows in views.members.items()}
+        readable = total - counts["unreadable"]
         coarse = int((views.is_open & (views.state.labels != ROOT)).sum())
         return _stamps(views) | {
             "name": samples.name,
@@ -118,10 +120,10 @@ def label_app(session: Session) -> FastAPI:
             "reading": labeller.waiting and {"done": total - labeller.waiting, "total": total},
             "failure": " ".join(f"{k} failed. {v}" for k, v in session.failures.copy().items()),
             "counts": counts
-            | {"photos": total, "finished": total - counts["confirm"], "coarse": coarse},
+            | {"photos": readable, "finished": readable - counts["confirm"], "coarse": coarse},
             "accuracy": curve[-1] if curve else None,
             "curve": curve,
-            "plateau": views.beliefs.plateau,
+            "plateau": views.predictions.plateau,
             "spotChecks": {
                 "possible": len(labeller.checks.rows),
                 "needed": LEAST_SPOT_CHECKS,
@@ -154,10 +156,10 @@ def label_app(session: Session) -> FastAPI:
             raise HrnError("That node is no longer in the tree.")
         else:
             found = views.node(node, shown)
+        blind = asked.name in ("next", "sample")
         groups = [
             {"kind": kind, "node": _path(views, node), "photos": describe(views, rows, blind)}
             for kind, node, rows in page(found, size)
-            for blind in [kind == "sample"]
         ]
         return JSONResponse(_stamps(views) | {"groups": groups, "more": bool(groups)})
 
@@ -188,13 +190,13 @@ def label_app(session: Session) -> FastAPI:
 
     @app.get("/photos/{row}/heat")
     def heat(row: Row) -> Response:
-        return _picture(labeller.heat_map(row), "PNG")
+        return _jpeg(labeller.heat_map(row))
 
     @app.get("/photos/{row}/{size}")
     def photo(row: Row, size: Literal["small", "large"]) -> Response:
         picture = samples.photo(row).open(_SIDES[size] * 3 // 4)
         picture.thumbnail((_SIDES[size], _SIDES[size]))
-        return _picture(picture, "JPEG")
+        return _jpeg(picture, {"Cache-Control": "private, max-age=86400"})
 
     @app.post("/api/train")
     def train() -> dict[str, Any]:
@@ -223,16 +225,16 @@ def _path(views: Views, node: int) -> NodePath | None:
 
 def _stamps(views: Views) -> dict[str, str]:
     """Texts that change whenever anything does, and whenever the proposals do."""
-    learned = f"{views.beliefs.state.version} {views.beliefs.space.ready.sum()}"
+    learned = f"{views.predictions.state.version} {views.predictions.embedding.ready.sum()}"
     return {
         "stamp": f"{views.state.version} {views.unreadable.sum()} {learned}",
         "learned": learned,
     }
 
 
-def _picture(picture: Image.Image, kind: str) -> Response:
-    picture.save(content := BytesIO(), kind, quality=88)
-    return Response(content.getvalue(), media_type=Image.MIME[kind], headers=_KEPT)
+def _jpeg(picture: Image.Image, headers: dict[str, str] | None = None) -> Response:
+    picture.save(content := BytesIO(), "JPEG", quality=88)
+    return Response(content.getvalue(), media_type="image/jpeg", headers=headers)
 
 
 def _try(session: Session, content: bytes) -> dict[str, Any]:

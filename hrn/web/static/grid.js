@@ -3,25 +3,27 @@
 import { $, chance, h, icon, key, number, spell } from "./dom.js";
 
 const HEADINGS = {
-  sample: ["Spot check", "drawn at random, to measure accuracy"],
   unknown: ["No proposal", ""],
   cluster: ["Look-alikes", "no proposal"],
   unreadable: ["Cannot be read", "open one to see why"],
 };
 const SIZES = [84, 104, 128, 156, 196, 260, 360];
+/** Photos that are answered one by one start larger than those that are confirmed together. */
+const FIRST_SIZE = { single: 3, bulk: 2 };
 
 export class Grid {
   element = $("#grid");
   cursor = null;
   #anchor = null;
   #painting = null;
+  #sizeName = "bulk";
 
   /** `on` has `change()`, `open(photo)`, `confirm(photos)` and `name(photos)`. */
   constructor(on) {
     this.on = on;
-    this.size = Number(localStorage.size ?? 3);
     new ResizeObserver(() => this.#layOut()).observe(this.element);
     this.element.onscroll = () => on.change();
+    this.element.addEventListener("load", () => on.change(), true);
     this.element.onpointerdown = (event) => this.#press(event);
     this.element.onpointerover = (event) => this.#drag(event);
     this.element.onclick = (event) => this.#click(event);
@@ -45,19 +47,20 @@ export class Grid {
     return this.picked.length ? this.picked : this.cursor ? [this.cursor.photo] : [];
   }
 
-  /** The photos that can be seen nearly whole. No others are confirmed in bulk. */
+  /** The photos that have loaded and can be seen nearly whole. No others are answered in bulk. */
   get onScreen() {
     const frame = this.element.getBoundingClientRect();
     const seen = (tile) => {
       const { top, bottom, height } = tile.getBoundingClientRect();
       return Math.min(bottom, frame.bottom) - Math.max(top, frame.top) > 0.85 * height;
     };
-    return this.tiles.filter((tile) => seen(tile) && !tile.matches(".broken")).map((tile) => tile.photo);
+    return this.tiles.filter((tile) => tile.firstChild.naturalWidth && seen(tile)).map((tile) => tile.photo);
   }
 
-  /** The photos of the cursor's group. */
-  get group() {
-    return [...(this.cursor?.parentElement.children ?? [])].map((tile) => tile.photo);
+  /** The photos on screen of a group, by default the cursor's. */
+  group(tiles = this.cursor?.parentElement) {
+    const photos = [...(tiles?.children ?? [])].map((tile) => tile.photo);
+    return this.onScreen.filter((photo) => photos.includes(photo));
   }
 
   /** The photos further down than the person has looked, which may be swapped unnoticed. */
@@ -67,7 +70,9 @@ export class Grid {
     return this.tiles.filter(below).map((tile) => tile.photo);
   }
 
-  clear() {
+  /** Empty the grid, for photos that are answered `single` or in `bulk`. */
+  clear(sizeName) {
+    this.#sizeName = sizeName;
     this.element.replaceChildren();
     this.element.scrollTop = 0;
     this.cursor = this.#anchor = null;
@@ -134,23 +139,26 @@ export class Grid {
   }
 
   resize(step) {
-    localStorage.size = this.size = Math.max(0, Math.min(SIZES.length - 1, this.size + step));
+    localStorage[this.#sizeName] = Math.max(0, Math.min(SIZES.length - 1, this.#size + step));
     this.#layOut();
+  }
+
+  get #size() {
+    return Number(localStorage[this.#sizeName] ?? FIRST_SIZE[this.#sizeName]);
   }
 
   #section({ kind, node }) {
     const [title, remark] = HEADINGS[kind] ?? [node.at(-1), spell(node.slice(0, -1))];
     const tiles = h("div.tiles");
-    const act = (action) => () => action([...tiles.children].map((tile) => tile.photo));
     const button = (action, name, text) =>
-      h("button.plain.small", { tabindex: -1, title: text, onclick: act(action) }, icon(name), h("span", {}, text));
+      h("button.plain.small", { tabindex: -1, title: text, onclick: () => action(this.group(tiles)) }, icon(name), h("span", {}, text));
     const proposal = kind === "proposed" || kind === "suspect";
     const header = h(
       "header",
       { title: node && spell(node) },
       h("b.clip", {}, title),
       h("span.muted.clip", { "data-remark": { labelled: "labelled", proposed: remark || "proposed" }[kind] ?? remark }),
-      kind !== "unreadable" && kind !== "sample" && button(this.on.name, "tag", "Label group"),
+      (node || kind === "cluster") && button(this.on.name, "tag", "Label group"),
       proposal && button(this.on.confirm, "check", kind === "suspect" ? "Keep" : "Confirm"),
     );
     return h(node ? "section.group" : "section.group.blind", { role: "group", "aria-label": title }, header, tiles);
@@ -161,6 +169,7 @@ export class Grid {
     const badge = {
       proposed: () => h(photo.confidence < 0.6 ? "span.badge.low" : "span.badge", {}, chance(photo.confidence)),
       suspect: () => h("span.badge.low.clip", {}, `${photo.candidates[0].node.at(-1)}?`),
+      unknown: () => photo.spotCheck && h("span.badge.check", {}, "spot check"),
       unreadable: () => h("span.badge.clip", {}, photo.name),
     }[kind];
     const onerror = () => tile.classList.add("broken");
@@ -178,7 +187,7 @@ export class Grid {
 
   /** A group is as wide as its photos, so that small groups share a row. */
   #layOut() {
-    const columns = Math.max(2, Math.floor((this.element.clientWidth - 42) / (SIZES[this.size] + 6)));
+    const columns = Math.max(2, Math.floor((this.element.clientWidth - 42) / (SIZES[this.#size] + 6)));
     this.element.style.setProperty("--span", columns);
     for (const section of [...this.element.children]) {
       const count = section.lastChild.childElementCount;

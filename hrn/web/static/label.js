@@ -14,6 +14,7 @@ const VIEWS = {
   next: {
     title: "Label next",
     hint: "The photos that teach the most. Answer at any rank that you are sure of.",
+    size: "single",
     empty: ["Nothing left to ask", "Every photo has an answer."],
   },
   confirm: {
@@ -24,12 +25,19 @@ const VIEWS = {
   suspects: {
     title: "Suspects",
     hint: "Labels that are probably wrong, the most doubtful first.",
+    size: "single",
     empty: ["No label looks wrong", "Each label is checked against the others as you go."],
   },
   unknown: {
     title: "Unlike anything known",
     hint: "Far from every labelled photo: new kinds, or nothing of interest.",
     empty: ["Nothing stands out", "Photos appear here when they resemble none of your labels."],
+  },
+  sample: {
+    title: "Spot checks",
+    hint: "Random photos that nothing is learned from. Answer them in order: each narrows the accuracy's interval.",
+    size: "single",
+    empty: ["No spot check is waiting", "About one photo in ten is drawn, if there are a hundred or more."],
   },
   unsure: {
     title: "Not sure",
@@ -68,14 +76,14 @@ const targets = () => (viewer.isOpen ? [viewer.photo] : grid.targets);
 // Views
 
 function go(name, node) {
-  const hash = `#${name}${node ? `/${encodeURIComponent(key(node))}` : ""}`;
+  const hash = `#${[name, ...(node ?? [])].map(encodeURIComponent).join("/")}`;
   if (location.hash !== hash) history.pushState(null, "", hash);
   route();
 }
 
 function route() {
-  const [name, node] = location.hash.slice(1).split("/");
-  if (name === "node" && node) view = { name, node: JSON.parse(decodeURIComponent(node)) };
+  const [name, ...node] = location.hash.slice(1).split("/").map(decodeURIComponent);
+  if (name === "node" && node.length) view = { name, node };
   else view = { name: Object.hasOwn(VIEWS, name) ? name : "next", node: null };
   document.body.classList.remove("menu");
   tree.mark(view.node);
@@ -86,7 +94,7 @@ function route() {
 function reload() {
   view = { ...view };
   loaded = null;
-  grid.clear();
+  grid.clear(VIEWS[view.name]?.size ?? "bulk");
   drawSoon();
   return fill();
 }
@@ -299,14 +307,14 @@ const COMMANDS = {
   up: [arrow(0, -1), "ArrowUp Shift+ArrowUp"],
   down: [arrow(0, 1), "ArrowDown Shift+ArrowDown"],
   toggle: [inGrid(() => grid.toggle()), "Space", "Pick out, or put back"],
-  pickGroup: [inGrid(() => grid.pick(grid.group)), "A", "Pick out the group"],
+  pickGroup: [inGrid(() => grid.pick(grid.group())), "A", "Pick out the group"],
   pickScreen: [inGrid(() => grid.pick(grid.onScreen)), "Shift+A Ctrl+A", "Pick out the screen"],
   unpick: [() => (viewer.isOpen ? viewer.close() : (grid.pick([]), grid.element.focus())), "Escape", "Put all back; close", "Esc"],
   confirmScreen: [() => (viewer.isOpen ? confirm(targets(), []) : confirm(grid.onScreen)), "Enter", "Confirm the screen, but for those picked out"],
   confirm: [() => confirm(targets(), []), "C", "The proposal is right"],
   reject: [() => view.name === "suspects" || mark("reject", "to be proposed anew", targets().filter((photo) => photo.offer)), "N", "The proposal is wrong"],
   label: [() => askLabel(targets()), "L /", "Label, at any rank"],
-  labelGroup: [inGrid(() => labelAllBut(grid.group)), "Shift+L", "Label the group, but for those picked out"],
+  labelGroup: [inGrid(() => labelAllBut(grid.group())), "Shift+L", "Label the group, but for those picked out"],
   take1: [take(0), "1", "Take a candidate", "1 2 3"],
   take2: [take(1), "2"],
   take3: [take(2), "3"],

@@ -89,7 +89,7 @@ export class Viewer {
 
   #loadHeat() {
     heat.hidden = true;
-    if (this.#heated) heat.src = `photos/${this.photo.id}/heat`;
+    if (this.#heated) heat.src = `photos/${this.photo.id}/heat?${this.photo.seen}`;
   }
 
   #describe(photo, { neighbours = [], observation = [], columns = [], error } = {}) {

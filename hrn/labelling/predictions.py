@@ -35,11 +35,11 @@ class SpotChecks:
 
     @classmethod
     def draw(cls, ids: np.ndarray, observations: np.ndarray) -> Self:
-        luck = pd.util.hash_array(ids.astype(object))
-        shuffled = np.argsort(luck, kind="stable")
-        # A photo's own luck decides, so adding photos to the folder moves none out of the sample.
+        hashes = pd.util.hash_array(ids.astype(object))
+        shuffled = np.argsort(hashes, kind="stable")
+        # A photo's own hashes decides, so adding photos to the folder moves none out of the sample.
         firsts = shuffled[~pd.Series(observations[shuffled]).duplicated().to_numpy()]
-        rows = firsts[luck[firsts] % SPOT_CHECK_EVERY == 0][:_MOST_SPOT_CHECKS]
+        rows = firsts[hashes[firsts] % SPOT_CHECK_EVERY == 0][:_MOST_SPOT_CHECKS]
         return cls(shuffled, rows if len(rows) >= LEAST_SPOT_CHECKS else rows[:0], observations)
 
     def answered(self, state: State, unreadable: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ class Accuracy(NamedTuple):
     """The ends of the 95% Wilson interval."""
 
 
-class Space(NamedTuple):
+class Embedding(NamedTuple):
     """The photos as points whose products say how alike they look. No label shapes it."""
 
     points: np.ndarray
@@ -88,20 +88,20 @@ class Space(NamedTuple):
         return cls(points, ready, nobody[:, 0], nobody, nobody.astype(np.float32), 0.5)
 
 
-class Beliefs(NamedTuple):
+class Predictions(NamedTuple):
     """The outcome of one fit. Nodes are those of `state.tree`."""
 
     state: State
-    space: Space
+    embedding: Embedding
     candidates: np.ndarray
     """[P, CANDIDATES] the likeliest nodes, then `ROOT`: under an open photo's label, and outside
     a finished photo's."""
-    chances: np.ndarray
+    probabilities: np.ndarray
     """[P, CANDIDATES] their probabilities. The rest is for the label, or for something new."""
     doubt: np.ndarray
     """[P] the log-odds that a label is wrong, and -inf where that cannot be told."""
     familiarity: np.ndarray
-    """[P] the cosine to the labelled photos of the likeliest class, in units of `space.usual`."""
+    """[P] the cosine to the labelled photos of the likeliest class, in units of `embedding.usual`."""
     coverage: np.ndarray
     """[Q] the cosine from each photo of the pool to the nearest that has been answered."""
     curve: list[Accuracy]
@@ -110,16 +110,16 @@ class Beliefs(NamedTuple):
     """Whether more labels have stopped helping."""
 
     @classmethod
-    def blank(cls, state: State, space: Space) -> Self:
+    def blank(cls, state: State, embedding: Embedding) -> Self:
         count = len(state.answers)
         return cls(
             state=state,
-            space=space,
+            embedding=embedding,
             candidates=np.full((count, CANDIDATES), ROOT),
-            chances=np.zeros((count, CANDIDATES), np.float32),
+            probabilities=np.zeros((count, CANDIDATES), np.float32),
             doubt=np.full(count, -np.inf, np.float32),
             familiarity=np.zeros(count, np.float32),
-            coverage=np.full(len(space.pool), -1, np.float32),
+            coverage=np.full(len(embedding.pool), -1, np.float32),
             curve=[],
             plateau=False,
         )
