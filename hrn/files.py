@@ -64,7 +64,8 @@ def all_or_none(*paths: Path) -> Iterator[None]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        # A file name that is not UTF-8 is spelled as JSON spells it, and so is read back as it was.
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -55,7 +55,7 @@ class Problems:
         self.warnings.append(self._problem(kind, message, positions))
 
     def _problem(self, kind: str, message: str, positions: Iterable[int]) -> Problem:
-        places = self.places[list(positions)].tolist()
+        places = list(dict.fromkeys(self.places[list(positions)].tolist()))
         if places and isinstance(places[0], str):
             return Problem(kind, message, places[0])
         return Problem(kind, message, self.file, places)

@@ -11,9 +11,7 @@ import numpy as np
 import pandas as pd
 
 from hrn.data.collection import BOX_COLUMNS, sample_id
-from hrn.data.exports.megadetector import read_boxes
 from hrn.data.problems import some
-from hrn.data.readers.tables import PhotoTable
 from hrn.data.sheets.reading import TABLE_SUFFIXES
 from hrn.errors import HrnError
 from hrn.files import user_path
@@ -76,17 +74,16 @@ def _flatten(items: Any) -> Iterator[Any]:
 
 def _samples_in(item: Any) -> tuple[Iterable[Sample], Path | None]:
     """One item's samples, without ids, and the folder that holds their photos."""
-    table, folder = None, None
-    if isinstance(item, pd.DataFrame):
-        table = PhotoTable.from_frame(item)
-    elif isinstance(item, str | os.PathLike):
-        path = user_path(item)
-        folder = path if path.is_dir() else None
-        if folder is None and (listed := _listed_in_text(path)):
-            samples = [Sample(photo, "", "", {}, row) for row, photo in enumerate(listed)]
-            return samples, common_folder([photo.source for photo in listed])
-        if folder or path.name.lower().endswith(_LISTING_SUFFIXES):
-            table = PhotoTable.from_path(path)
+    path = user_path(item) if isinstance(item, str | os.PathLike) else None
+    table, folder = None, path if path and path.is_dir() else None
+    if path and (listed := _listed_in_text(path)):
+        samples = [Sample(photo, "", "", {}, row) for row, photo in enumerate(listed)]
+        return samples, common_folder([photo.source for photo in listed])
+    is_listing = folder or (path and path.name.lower().endswith(_LISTING_SUFFIXES))
+    if is_listing or isinstance(item, pd.DataFrame):
+        from hrn.data.readers.tables import PhotoTable  # A single photo need not wait for this.
+
+        table = PhotoTable.from_path(path) if path else PhotoTable.from_frame(item)
     if table is None:
         return (Sample(photo, "", "", {}, None) for photo in find_photos(item)), folder
     photos = table.photos()
@@ -141,6 +138,8 @@ class Detections:
     """A detector's boxes, found by the photo's place on this disk."""
 
     def __init__(self, file: str | Path) -> None:
+        from hrn.data.exports.megadetector import read_boxes
+
         self.file = user_path(file)
         self._by_name: dict[str, list[Detection]] = defaultdict(list)
         table = read_boxes(self.file)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,10 @@ BURST_SECONDS = 10
 """The longest pause between two frames of a burst."""
 
 _LONGEST_BURST = 100
+_LONGEST_RUN = 33
+_CROWD = 12
+"""The distance to this neighbour says how alike distinct photos are, in a photo's surroundings."""
+_MOST_IN_CROWD = 5_000
 _BITS = 64
 _ORDERS = 16
 _WINDOW = 4
@@ -50,8 +55,35 @@ def near_identical(thumbnails: np.ndarray) -> np.ndarray:
             candidates.append((np.minimum(a, b) * len(bits) + np.maximum(a, b))[close])
     pairs = np.stack(np.divmod(np.unique(np.concatenate(candidates)), len(bits)), axis=1)
     contrast = np.concatenate([_contrast(batch) for batch in _batches(thumbnails)])
-    distance = np.concatenate([_distance(*thumbnails[batch.T]) for batch in _batches(pairs)])
-    return pairs[distance < TOLERANCE**2 * contrast[pairs].min(axis=1)]
+    return pairs[_distances(thumbnails, pairs) < TOLERANCE**2 * contrast[pairs].min(axis=1)]
+
+
+def standing_out(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Those of the look-alike [K, 2] `pairs` that are far closer than other photos are to them.
+
+    Round plankton, or the frames of a fixed camera, all look alike without being one picture.
+    """
+    if len(thumbnails) <= 2 * _CROWD or not len(pairs):
+        return pairs
+    involved, places = np.unique(pairs, return_inverse=True)
+    crowd = _centred(thumbnails[:: len(thumbnails) // _MOST_IN_CROWD + 1])
+    reach = [_nearest(_centred(thumbnails[some]), crowd)[0][:, -1] for some in _batches(involved)]
+    distance = np.sqrt(_distances(thumbnails, pairs) * crowd.shape[1])
+    return pairs[distance <= 0.2 * np.concatenate(reach)[places].min(axis=1)]
+
+
+def consecutive(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Those of the look-alike [K, 2] `pairs` that follow one another, as a burst's frames do.
+
+    A long run is a scene that hardly changes, and is cut where it changes most.
+    """
+    from scipy.ndimage import maximum_filter1d
+
+    pairs = pairs[pairs[:, 1] - pairs[:, 0] == 1]
+    steps = np.full(len(thumbnails), np.inf)
+    steps[pairs[:, 0]] = _distances(thumbnails, pairs)
+    kept = steps < maximum_filter1d(steps, _LONGEST_RUN, mode="constant", cval=np.inf)
+    return pairs[kept[pairs[:, 0]]]
 
 
 def near_copies(photos: Sequence[Photo], embed: Embed) -> np.ndarray:
@@ -67,16 +99,37 @@ def near_copies(photos: Sequence[Photo], embed: Embed) -> np.ndarray:
     return np.c_[rows, neighbours[rows, places]]
 
 
-def nearest_copies(thumbnails: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """[P] which of the `known` grey thumbnails each was saved anew from, or -1. Both are flat."""
-    from sklearn.metrics import pairwise_distances_argmin_min
+class Nearest(NamedTuple):
+    """For each of P pictures, the most alike of some known ones."""
 
-    if not len(known):
-        return np.full(len(thumbnails), -1)
-    ours, theirs = thumbnails.astype(np.float32), known.astype(np.float32)
-    nearest, distance = pairwise_distances_argmin_min(ours, theirs)
-    error = distance / np.sqrt(ours.shape[1])
-    return np.where(error <= COPY_TOLERANCE * ours.std(axis=1), nearest, -1)
+    position: np.ndarray
+    is_alike: np.ndarray
+    """[P] bool: it may be the same picture, much reduced."""
+    is_copy: np.ndarray
+    """[P] bool: it is the same picture, at most resized or compressed again."""
+
+
+def nearest_copies(thumbnails: np.ndarray, known: np.ndarray) -> Nearest:
+    """Look flat grey thumbnails up among the `known` ones."""
+    ours = thumbnails.astype(np.float32)
+    distances, nearest = _nearest(ours, known.astype(np.float32))
+    error, contrast = distances[:, 0] / np.sqrt(ours.shape[1]), ours.std(axis=1)
+    stands_out = (distances[:, 0] <= 0.4 * distances[:, -1]) | (len(known) <= 2 * _CROWD)
+    is_copy = (error <= COPY_TOLERANCE * contrast) & stands_out
+    return Nearest(nearest[:, 0], error <= 0.5 * contrast, is_copy)
+
+
+def _nearest(queries: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[P, K] the distances to each query's nearest rows of `known`, and [P, K] their positions."""
+    from sklearn.neighbors import NearestNeighbors
+
+    search = NearestNeighbors(n_neighbors=min(_CROWD + 1, len(known)), algorithm="brute")
+    return search.fit(known).kneighbors(queries)
+
+
+def _centred(thumbnails: np.ndarray) -> np.ndarray:
+    flat = thumbnails.reshape(len(thumbnails), -1).astype(np.float32)
+    return flat - flat.mean(axis=1, keepdims=True)
 
 
 def _contrast(thumbnails: np.ndarray) -> np.ndarray:
@@ -84,9 +137,10 @@ def _contrast(thumbnails: np.ndarray) -> np.ndarray:
     return np.mean([_variance(thumbnails[..., at].astype(np.float32)) for at in range(3)], axis=0)
 
 
-def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """[K] the variance of the difference, to which an even change of brightness adds nothing."""
-    return _variance(np.subtract(a, b, dtype=np.float32))
+def _distances(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """[K] the variance of each pair's difference, to which a change of brightness adds nothing."""
+    sides = (thumbnails[batch.T] for batch in _batches(pairs))
+    return np.concatenate([_variance(np.subtract(a, b, dtype=np.float32)) for a, b in sides])
 
 
 def _variance(pictures: np.ndarray) -> np.ndarray:

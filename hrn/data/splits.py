@@ -10,7 +10,16 @@ import pandas as pd
 from hrn.data.collection import Collection
 from hrn.data.problems import some
 from hrn.data.readers.listing import Listing
-from hrn.data.similarity import Embed, bursts, connect, first_equal, near_copies, near_identical
+from hrn.data.similarity import (
+    Embed,
+    bursts,
+    connect,
+    consecutive,
+    first_equal,
+    near_copies,
+    near_identical,
+    standing_out,
+)
 from hrn.data.survey import Survey
 from hrn.data.tree_checks import photos_under
 from hrn.progress import log
@@ -59,13 +68,18 @@ class Ties:
         timed = subject[sound] == 0
         burst[sound[timed]] = sound[timed][bursts(photos.cameras[timed], photos.times[timed])]
         sets = [np.where(names == 0, own, first_equal(names)) for names in (subject, *others)]
-        similar = join([frame, burst], sound[near_identical(photos.thumbnails)])
-        named = join(sets)
+        by_name = np.argsort(listing.images[sound], kind="stable")
+        alike = near_identical(thumbnails := photos.thumbnails[by_name])
+        copies, runs = (
+            sound[by_name[pick(thumbnails, alike)]] for pick in (standing_out, consecutive)
+        )
+        similar, named = join([frame, burst], copies), join(sets)
+        observation = join([copy, burst, sets[0]], np.r_[copies, runs])
         # A group's lowest key stands for it, so a name's is made lower than any photo's.
         key |= _UNNAMED
         for names in (subject, *others):
             key = np.where(names == 0, key, names >> np.uint64(1))
-        return cls(copy, similar, named, join([copy, burst, sets[0]]), join([similar, named]), key)
+        return cls(copy, similar, named, observation, join([similar, named, observation]), key)
 
 
 def _hash_names(names: np.ndarray) -> np.ndarray:

@@ -66,7 +66,9 @@ def _near_spellings(tree: Taxonomy, keys: list[str]) -> Iterator[tuple[str, str,
     for node, (key, parent) in enumerate(zip(keys, tree.parent.tolist(), strict=True)):
         if is_stand_in(key):
             continue
-        twins = {first.setdefault((parent, hash(form)), node) for form in _slips(key)} - {node}
+        # The last letter of `shapeA` is a word of its own.
+        forms = _slips(name_key(re.sub(r"(?<=[a-z])(?=[A-Z](?![a-z]))", " ", tree.name(node))))
+        twins = {first.setdefault((parent, hash(form)), node) for form in forms} - {node}
         for twin in sorted(twins):
             message = (
                 f"'{tree.name(twin)}' and '{tree.name(node)}' are spelled nearly alike, and are "

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+from functools import lru_cache
 from pathlib import Path
 
 DIGEST_BYTES = 16
@@ -25,13 +26,14 @@ def stamp(path: str | Path) -> bytes | None:
 
 def file_digest(path: str | Path) -> bytes:
     """The digest of a file's whole content."""
-    key = stamp(path)
-    if key in _by_stamp:
-        return _by_stamp[key]
-    content = digest(Path(path).read_bytes())
-    if key:
-        _by_stamp[key] = content
-    return content
+    if (key := stamp(path)) is None:
+        return digest(Path(path).read_bytes())
+    return _by_stamp.get(key) or _recent_digest(path, key)
+
+
+@lru_cache(maxsize=4096)  # Bounded, since any number of files may stream by.
+def _recent_digest(path: str | Path, key: bytes) -> bytes:
+    return digest(Path(path).read_bytes())
 
 
 def remember(key: bytes, content: bytes) -> None:

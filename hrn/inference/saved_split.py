@@ -1,6 +1,7 @@
 """`split.csv`: which photos a run learned from, so that none of them is ever scored."""
 
 from base64 import b64decode, b64encode
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,8 +17,8 @@ from hrn.data.sheets.writing import write_csv
 from hrn.data.similarity import nearest_copies
 from hrn.data.survey import THUMBNAIL_SIDE, survey
 from hrn.errors import HrnError
-from hrn.images.finding import locate
-from hrn.images.photo import IN_MEMORY, Photo
+from hrn.images.finding import is_photo_name, locate
+from hrn.images.photo import IN_MEMORY, Box, Photo
 from hrn.progress import log
 from hrn.runs import Run, read_json
 from hrn.taxonomy import ROOT, Taxonomy
@@ -30,12 +31,14 @@ def split_table(collection: Collection) -> pd.DataFrame:
     """
     photos = collection.photos
     boxes = collection.table.reindex(columns=BOX_COLUMNS).dropna(axis=1, how="all")
+    sets = collection.table.filter(["observation", "group"])
     return pd.DataFrame(
         {
             "image": [photo.name for photo in photos],
             "label": list(map(collection.tree.full_name, collection.nodes)),
             "split": collection.table["split"],
             **boxes,
+            **{name: numbers for name, numbers in sets.items() if not numbers.is_unique},
             "fingerprint": list(map(_fingerprint, photos)),
             "thumbnail": [f"x{b64encode(grey).decode()}" for grey in _look_at(photos)[0]],
         }
@@ -99,8 +102,10 @@ class _Saved:
             source=pd.Series(locate(table["image"].tolist(), run.folder), dtype=object),
             node=table["label"].map(nodes),
             split=table["split"],
-            observation=table.index,
-            group=table.index,
+            **{
+                name: pd.factorize(table.get(name, table.index))[0]
+                for name in ("observation", "group")
+            },
             degraded=False,
         )
         self.collection = Collection(tree, samples, "")
@@ -136,7 +141,8 @@ def _own_test_split(tree: Taxonomy, run: Run, skip_unreadable: bool) -> Collecti
     same = np.array([readable and _fingerprint(photo) == mark for photo, readable, mark in marks])
     if "thumbnail" in saved.table and (changed := np.flatnonzero(sound & ~same)).size:
         now = _look_at([photos[at] for at in changed])[0]
-        same[changed] = nearest_copies(now, saved.thumbnails()[0]) == rows[changed]
+        nearest, _, is_copy = nearest_copies(now, saved.thumbnails()[0])
+        same[changed] = is_copy & (nearest == rows[changed])
     if not same.any():
         raise HrnError(
             f"Every test photo of {run.folder} has changed since it was trained, so its labels "
@@ -158,29 +164,51 @@ def _without_learned(test: Collection, saved: _Saved) -> Collection:
     marks, photos = saved.table["fingerprint"], test.photos
     tested = set(marks[saved.tested])
     learned = set(marks) - tested
-    names = {PurePath(name).name for name in saved.table.loc[marks.isin(learned), "image"]}
+    boxes: dict[str, set[Box | None]] = defaultdict(set)
+    for photo in saved.collection.select(marks.isin(learned).to_numpy(bool)).photos:
+        boxes[PurePath(photo.name).name].add(photo.box)
 
     def is_learned(photo: Photo) -> bool:
-        if _fingerprint(photo) in learned:
+        """Whether this sample was learned, or its whole frame, or another box in that frame."""
+        known = boxes.get(PurePath(photo.name).name, set())
+        others = {None, *known} if isinstance(photo.source, str) else set()
+        if any(_fingerprint(replace(photo, box=box)) in learned for box in {photo.box, *others}):
             return True
-        return PurePath(photo.name).name in names and _other_fingerprint(photo) in learned
+        return bool(known) and _other_fingerprint(photo) in learned
 
     fresh = ~np.array(list(map(is_learned, photos)), bool)
     unmatched = [at for at in np.flatnonzero(fresh) if _fingerprint(photos[at]) not in tested]
     if unmatched and not test.complete:
-        greys, known = saved.thumbnails()
-        copies = nearest_copies(_look_at([photos[at] for at in unmatched])[0], greys[known])
-        fresh[unmatched] = np.append(saved.tested[known], True)[copies]
-        if gone := (~known & ~saved.tested).sum():
-            log.warning(
-                f"{gone:,} of the photos that this run learned from have changed or moved, so hrn "
-                "cannot tell whether copies of them are scored here."
-            )
+        fresh[unmatched] = ~_saved_anew([photos[at] for at in unmatched], saved)
     if not fresh.any():
         raise HrnError(f"The model learned from every photo in {test.name}. Score other photos.")
     if not fresh.all():
         log.warning(f"{(~fresh).sum():,} photos are not scored: the model learned from them.")
     return test.select(fresh)
+
+
+def _saved_anew(photos: list[Photo], saved: _Saved) -> np.ndarray:
+    """[P] which photos are learned ones, resized or compressed again. Warns where it is unsure."""
+    greys, known = saved.thumbnails()
+    if gone := (~known & ~saved.tested).sum():
+        log.warning(
+            f"{gone:,} of the photos that this run learned from have changed or moved, so hrn "
+            "cannot tell whether copies of them are scored here."
+        )
+    if not known.any():
+        return np.zeros(len(photos), bool)
+    nearest, is_alike, is_copy = nearest_copies(_look_at(photos)[0], greys[known])
+    nearest = np.flatnonzero(known)[nearest]
+    # Of all the run's photos, the one of the same name is not the most alike by chance.
+    names = zip(photos, saved.table["image"].iloc[nearest], strict=True)
+    is_alike &= [is_photo_name(b) and PurePath(a.name).stem == PurePath(b).stem for a, b in names]
+    is_copy |= is_alike
+    if 0.5 < is_copy.mean() < 1:
+        log.warning(
+            "Most of these photos are the run's own, saved again, and hrn cannot tell whether "
+            "the others are too. If they are, the figures are too high."
+        )
+    return is_copy & ~saved.tested[nearest]
 
 
 def _look_at(photos: list[Photo]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from hrn.data.checks import check
 from hrn.data.read import read_collection
+from hrn.errors import HrnError
 
 
 def rows_of(kind, problems):
@@ -28,6 +31,8 @@ def test_sound_data_has_no_problems(table):
         ("near-spelling", ["Blue Jay", "Blue Jay", "Bluejay"], [[4]]),
         ("near-spelling", ["Citro\u00ebn", "Citro\u00ebn", "Citroen."], [[4]]),
         ("near-spelling", ["737-200", "737-300", "Model S", "Model X", "cat", "rat"], []),
+        ("near-spelling", ["medusa_shapeA", "medusa_shapeB"], []),
+        ("mixed-ranks", ["Corvus corax", "Corvidae", "Pica pica"], [[3]]),
         ("placeholder", ["F > Jay", "F > Jay?", "F > Corvus sp.", "G"], [[3, 4]]),
         ("few-photos", ["a"] * 6 + ["b"], [[8]]),
     ],
@@ -49,6 +54,17 @@ def test_warnings_about_copies_and_groups(table, save):
     assert rows_of("duplicate", warnings) == [[4, 5], [6, 8]]
     assert rows_of("leak", warnings) == [[6, 8]]
     assert rows_of("group-leak", warnings) == [[6, 7]]
+
+
+def test_unreadable_photos_can_be_left_out(table):
+    data = table("label", "a", "b", "b", "c")
+    Path("2.png").unlink()
+    Path("3.png").write_bytes(b"no photo")
+    with pytest.raises(HrnError, match="--skip-unreadable"):
+        read_collection(data=data)
+    findings = check(data, skip_unreadable=True)
+    assert (findings.errors, rows_of("skipped-photo", findings.warnings)) == ([], [[4], [5]])
+    assert findings.levels == [{"name": "class", "nodes": 2, "photos": 2}]
 
 
 def test_a_taxonomys_unseen_leaves_are_one_warning(table, taxonomy):

@@ -134,6 +134,10 @@ def test_a_taxonomy_fills_in_the_levels_that_a_table_lacks(table, labels, taxono
         ("level,kind,kind_p", ["x,a,1", "x,a,2", "x,b,3"], "level_name kind kind_p_name"),
         ("l1,l2,l3,l4,l5,l6,l7,l8", ["a," * 7 + "a", "b," * 7 + "a"], "l1 l2 l3 l4 l5 l6 l7 l8"),
         ("label,seen,mass,Notes", ["a,2024-03-01,1.5,x", "b,1.3.2024,2.5,y"], "class"),
+        ("species,taken", ["a,2024-03-15T10:00:00Z", "b,2024-03-15T11:00:00Z"], "species"),
+        ("scientific_name,common_name", ["A b,x", "A c,", "D e,y"], "scientific_name"),
+        ("group,species", ["Birds,a", "Birds,b", "Mammals,c"], "group species"),
+        ("group,species", ["cam1,a", "cam1,b", "cam2,c"], "species"),
         ("family,species,common", ["f,a,x", "f,b,y"], "family species"),
         (
             "family,species,weather",

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from PIL import ImageEnhance
+from PIL import ExifTags, Image, ImageEnhance
 
 from hrn.data.read import read_collection
 from hrn.data.similarity import TOLERANCE, connect, near_identical
@@ -42,6 +42,49 @@ def test_about_a_fifth_is_held_out_and_every_label_keeps_a_photo(frame):
         .any()[["a > x", "b", "c"]]
         .all()
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_photo_keeps_its_side_as_labels_and_photos_are_added(seed, frame):
+    data = frame(np.random.default_rng(seed).choice(list("abcd"), 160))
+    final = splits(data, seed=seed)
+    fewer_labels = data.assign(label=data["label"].where(data.index >= 40, ""))
+    assert splits(fewer_labels, seed=seed).tolist() == final.tolist()
+    assert splits(data[40:][::-1], seed=seed).tolist() == final[40:][::-1].tolist()
+
+
+@pytest.mark.parametrize("header", ["observation", "observation_id", "seq_id", "Event ID", "burst"])
+def test_familiar_headers_name_observations(header, frame):
+    data = frame(list("aaaabbbb") * 10, **{header: np.arange(80) // 4})
+    table = read_collection(data=data).table
+    assert table["observation"].tolist() == (np.arange(80) // 4 * 4).tolist()
+    assert set(table.groupby("observation")["split"].nunique()) == {1}
+    assert set(table["split"]) == {"train", "test"}
+
+
+def test_the_clock_and_camera_tell_bursts(picture):
+    shots = ["A 10:00:00", "B 10:00:01", "A 10:00:08", "A 10:00:16", "A 10:05:00"]
+    shots += ["A 00:00:00"] * 2  # a mere date
+    for at, (camera, time) in enumerate(map(str.split, shots)):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Model] = camera
+        exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.DateTimeOriginal] = f"2024:05:01 {time}"
+        picture(at).save(f"{at}.jpg", exif=exif)
+    data = pd.DataFrame({"image": [f"{at}.jpg" for at in range(7)], "label": list("abaaabb")})
+    assert read_collection(data=data).table["group"].tolist() == [0, 1, 0, 0, 4, 5, 6]
+
+
+def test_a_shared_background_is_no_burst(picture, caplog):
+    """Every frame is within the tolerance of every other, and only the last is a copy."""
+    scene = np.asarray(picture(0), float)
+    frames = [np.uint8(0.9 * scene + 0.1 * np.asarray(picture(seed))) for seed in range(1, 200)]
+    frames.append(np.asarray(Image.fromarray(frames[0]).resize((96, 64))))
+    data = pd.DataFrame({"image": pd.Series(frames), "label": ["a", "b"] * 100})
+    table = read_collection(data=data.assign(split=["train"] * 150 + ["test"] * 50)).table
+    assert [message.split(": Near")[0] for message in caplog.messages] == [
+        "The DataFrame, rows 0, 199"
+    ]
+    assert table["group"].value_counts().max() <= 100
 
 
 def test_a_fraction_of_zero_trains_on_everything(frame):

@@ -1,8 +1,10 @@
 import csv
 import io
 import random
+import re
 from datetime import datetime
 from pathlib import Path
+from zipfile import ZipFile
 
 import openpyxl
 import pandas as pd
@@ -116,6 +118,48 @@ def test_too_many_rows(monkeypatch):
     monkeypatch.setitem(LIMITS, "rows", 2)
     with pytest.raises(HrnError, match="more than 2 rows"):
         read(CLEAN)
+
+
+def test_a_long_cell_is_read_up_to_the_limit(monkeypatch):
+    text, theirs = f'a,b\n1,"{"x," * 100_000}"\n', csv.field_size_limit()
+    assert len(read(text)["b"].item()) == 200_000
+    monkeypatch.setitem(LIMITS, "characters in a cell", 1000)
+    with pytest.raises(HrnError, match="row 2, has more than 1,000 characters in a cell"):
+        read(text)
+    assert csv.field_size_limit() == theirs
+
+
+def rewritten(book, *changes):
+    """The table in a workbook whose XML has been edited."""
+    book.save(content := io.BytesIO())
+    with ZipFile(content) as source, ZipFile("book.xlsx", "w") as copy:
+        for name in source.namelist():
+            xml = source.read(name).decode()
+            for old, new in changes:
+                xml = re.sub(old, new, xml)
+            copy.writestr(name, xml)
+    return read_sheet(Path("book.xlsx"))
+
+
+def test_formulas_count_only_with_a_saved_value():
+    book = workbook(a=[["a", "b"], ["Jay", "=A2"], ["Tit", "=A3"]])
+    with pytest.raises(HrnError, match="formulas in B2, B3 have no saved value"):
+        saved(book)
+    computed = r'(<c r="B\d")(><f>A\d</f>)<v ?/?>(</v>)?', r'\1 t="str"\2<v>Jay</v>'
+    assert rewritten(book, computed)["b"].tolist() == ["Jay", "Jay"]
+
+
+def test_strict_open_xml():
+    usual = r"http://schemas.openxmlformats.org/(spreadsheetml|officeDocument)/2006/(main|rel)"
+    assert cells(rewritten(workbook(a=ROWS), (usual, r"http://purl.oclc.org/ooxml/\1/\2"))) == ROWS
+
+
+def test_cells_far_from_the_table():
+    book = workbook(a=ROWS)
+    with pytest.raises(HrnError, match="more than 5,000,000 rows"):
+        rewritten(book, (r'r="(\D?)4"', r'r="\g<1>900000000"'))
+    book["a"]["XFD1"] = "far"
+    assert list(saved(book)) == [*ROWS[0], "far"]
 
 
 def test_a_workbooks_table_is_found_wherever_it_is():

@@ -1,13 +1,13 @@
 import shutil
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pillow_heif
 import pytest
-from PIL import ExifTags, Image, ImageCms, JpegImagePlugin
+from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, PngImagePlugin
 
 from hrn.errors import HrnError
 from hrn.images.finding import find_photos
@@ -46,9 +46,49 @@ def test_exif_rotation(name, picture):
 
 
 def test_heic_is_read_and_turned_once(picture):
-    stored = pillow_heif.from_pillow(picture(0, (96, 64)).transpose(Image.Transpose.ROTATE_90))
-    stored.save("a.heic", exif=turned_left().tobytes(), quality=95)
-    assert difference(Photo("a.heic").open(), picture(0, (96, 64))) < 6
+    """The file holds this picture, stored turned to the left."""
+    assert (
+        difference(Photo(Path(__file__).with_name("turned.heic")).open(), picture(0, (96, 64))) < 6
+    )
+
+
+def test_a_mistyped_exif_tag_does_not_stop_the_turn(picture):
+    """Its XResolution is text, which Pillow cannot write back."""
+    tags = struct.pack("<H HHII HHI4s I", 2, 274, 3, 1, 6, 282, 2, 3, b"72", 0)
+    stored = picture(0).transpose(Image.Transpose.ROTATE_90)
+    stored.save("a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+    assert difference(Photo("a.jpg").open(), picture(0)) < 10
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_exif_that_cannot_be_parsed_is_ignored(name, picture):
+    picture(0).save(name, exif=b"Exif\0\0not a TIFF header")
+    assert difference(Photo(name).open(), picture(0)) < 10
+
+
+def test_large_xmp_is_ignored(picture):
+    (chunks := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", " " * 2**21, zip=True)
+    picture(0).save("a.png", pnginfo=chunks)
+    assert difference(Photo("a.png").open(), picture(0)) == 0
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("lost", [2, 200])
+def test_a_jpeg_that_is_cut_short_shows_what_it_has(lost, progressive, picture):
+    picture(0, (192, 128)).save("a.jpg", progressive=progressive)
+    image, _, truncated = Photo(Path("a.jpg").read_bytes()[:-lost]).decode()
+    assert truncated
+    assert difference(image.crop((0, 0, 192, 96)), picture(0, (192, 128)).crop((0, 0, 192, 96))) < 5
+
+
+@pytest.mark.parametrize("size", [None, 20])
+def test_a_box_is_cut_from_the_upright_photo(size):
+    image = Image.new("RGB", (800, 400), "red")
+    image.paste("blue", (600, 0, 800, 100))
+    image.transpose(Image.Transpose.ROTATE_90).save("a.jpg", exif=turned_left())
+    box = Photo("a.jpg", box=(0.75, 0, 0.25, 0.25)).open(size)
+    assert box.width == 2 * box.height >= 2 * (size or 100)
+    assert difference(box, Image.new("RGB", box.size, "blue")) < 10
 
 
 @pytest.mark.parametrize(("mode", "name"), [("L", "a.jpg"), ("P", "a.png"), ("CMYK", "a.jpg")])
@@ -190,6 +230,24 @@ def test_heavy_libraries_are_imported_only_when_needed():
     script = (
         "import sys, hrn.images.photo; assert 'pandas' not in sys.modules\n"
         "import hrn.data.checks, hrn.data.readers.benchmarks\n"
-        "print(*{'torch', 'scipy', 'openpyxl', 'pillow_heif'} & set(sys.modules))"
+        "print(*{'torch', 'scipy', 'openpyxl', 'pi_heif'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
+
+
+def test_pillow_is_left_as_it_was():
+    script = """
+import io, sys, warnings
+from PIL import Image, ImageFile, PngImagePlugin as png
+Image.init()
+Image.MAX_IMAGE_PIXELS = 10
+def state():
+    limits = Image.MAX_IMAGE_PIXELS, png.MAX_TEXT_CHUNK, ImageFile.LOAD_TRUNCATED_IMAGES
+    return limits, list(Image.OPEN), [rule for rule in warnings.filters if "PIL" in str(rule)]
+before = state()
+from hrn.images.photo import Photo
+Image.new("L", (9, 9)).save(file := io.BytesIO(), "TIFF")
+assert Photo(file.getvalue()).open().size == (9, 9) and Photo(sys.argv[1]).open()
+assert state() == before
+"""
+    subprocess.check_call([sys.executable, "-c", script, Path(__file__).with_name("turned.heic")])

@@ -24,8 +24,9 @@ _PLACEHOLDER = re.compile(
     rf"{_BLANK.pattern}|tb[acd]|to ?do|spp?\.?|no (cv result|id|label)|.*\?"
     r"|not (classified|identified|determined|assigned|known|sure|available|applicable)"
     rf"|({_UNIDENTIFIED})\b.*"  # unidentified crow
-    rf"|.+ \(?(spp?|{_UNIDENTIFIED})\.?\)?"  # Corvus sp.
-    r"|(.+ )?cf[. ].+"  # Corvus cf. corax
+    rf"|.+ \(?({_UNIDENTIFIED})\.?( species)?\)?"  # Corvidae indet.
+    r"|\D+ \(?(spp?\.?|spec\.)\)?"  # Corvus sp., but not 747-SP
+    r"|(.+ )?cf[. ]+[^\W\d]{3}.*"  # Corvus cf. corax, but not CF-18
 )
 _HIGHER_TAXON = re.compile(r"\w+(idae|inae|oidea|aceae|ales|iformes|ptera)")
 _BINOMIAL = re.compile(r"([A-Z][a-z]+) [a-z][a-z.-]+( .*)?")

@@ -1,11 +1,14 @@
 import io
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from scipy.io import savemat
 
 from hrn.data.read import read_collection, read_for_scoring
 from hrn.data.readers import benchmarks
@@ -109,6 +112,19 @@ def test_cars_from_parquet_are_joined_by_name(server, jpeg, monkeypatch):
         *map(jpeg, range(4))
     ]
     assert len(server.starts) == 2
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_cars_in_the_original_layout(nested, save):
+    folder, models = data_dir() / "stanford_cars", ["Acura RL Sedan 2012", "BMW M3 Coupe 2012"]
+    (folder / "devkit").mkdir(parents=True)
+    savemat(folder / "devkit/cars_meta.mat", {"class_names": np.array(models, object)})
+    entries = np.array([("1.jpg", 2), ("2.jpg", 1)], [("fname", object), ("class", object)])
+    for name in ["devkit/cars_train_annos.mat", "cars_test_annos_withlabels.mat"]:
+        savemat(folder / name, {"annotations": entries})
+    for seed, (part, name) in enumerate(product(["cars_train", "cars_test"], entries["fname"])):
+        save(folder / part / (part * nested) / name, seed)
+    assert names(read_collection(dataset="cars")) == models[::-1] * 2
 
 
 @pytest.mark.parametrize(
