@@ -34,7 +34,9 @@ def print_json(value: Any) -> None:
 
 
 def records(table: "DataFrame") -> list[dict[str, Any]]:
-    return table.astype(object).where(table.notna(), None).to_dict("records")
+    from hrn.inference import answers
+
+    return answers.records(table)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: int = 1) -> None:

@@ -2,14 +2,14 @@
 
 import json as json_text
 import sys
-from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from hrn.errors import HrnError
-from hrn.files import user_path
+from hrn import distributed
+from hrn.errors import HrnError, printable
 
 from . import options
 from .output import err, print_table, records
@@ -17,21 +17,41 @@ from .output import err, print_table, records
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+Photos = Annotated[
+    list[Path],
+    Argument(
+        help="Photos, folders of them, or tables and exports that list them.",
+        metavar="PHOTOS_OR_TABLE",
+    ),
+]
+Model = Annotated[
+    Path | None,
+    Option(help="A run, or an exported model (default: the newest run).", metavar="RUN|FILE.onnx"),
+]
+Accuracy = Annotated[float, Option(help="The share of answers that should be right.", metavar="P")]
+Only = Annotated[
+    Path | None,
+    Option(help="A region's list. What is not on it goes to an ancestor.", metavar="NAMES.txt"),
+]
+
 
 def predict(
-    photos: Annotated[
-        list[Path],
-        Argument(
-            help="Photos, folders of them, or tables that list them.", metavar="PHOTO_OR_FOLDER"
-        ),
-    ],
-    model: options.Model = None,
-    accuracy: Annotated[
-        float, Option(help="The share of answers that should be right.", metavar="P")
-    ] = 0.95,
+    photos: Photos,
+    model: Model = None,
+    accuracy: Accuracy = 0.95,
     out: Annotated[
-        Path | None, Option(help="Write every level's answer as CSV.", metavar="FILE.csv")
+        Path | None,
+        Option(help="Write the answers. An interrupted job goes on from there.", metavar="PATH"),
     ] = None,
+    format: Annotated[
+        str, Option(help="What --out holds.", metavar="csv|megadetector|camtrap-dp")
+    ] = "csv",
+    per: Annotated[
+        str,
+        Option(help="Answer each photo, or each burst or specimen.", metavar="photo|observation"),
+    ] = "photo",
+    only: Only = None,
+    boxes: options.Boxes = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
@@ -39,53 +59,60 @@ def predict(
 
     Example: hrn predict photos/ --accuracy 0.99 --out answers.csv
     """
-    from hrn.data.sheets.writing import write_csv
-    from hrn.inference.answers import require_answers_file
-    from hrn.inference.classifier import load
+    from hrn.inference.loading import load
 
-    if out is not None:
-        require_answers_file(out := user_path(out))
-    total = failed = 0
+    classifier, tally = load(model, device), Tally("photos" if per == "photo" else "observations")
+    prints = distributed.rank() == 0
 
-    def counted(tables: Iterator["DataFrame"]) -> Iterator["DataFrame"]:
-        nonlocal total, failed
-        for table in tables:
-            total, failed = total + len(table), failed + (table["error"] != "").sum()
-            yield table
+    def show(table: "DataFrame") -> None:
+        if prints and json:  # one array, written as its rows come
+            rows = ",\n  ".join(map(json_text.dumps, records(table)))
+            sys.stdout.write(f"{',' if tally.rows else '['}\n  {rows}")
+        elif prints and out is None:
+            _print_answers(table)
+        tally.add(table)
 
-    tables = counted(load(model, device).stream(photos, accuracy))
-    if json or out is None:
-        tables = _printing_json(tables) if json else _printing_tables(tables)
-    if out is None:
-        for _ in tables:
-            pass
-    else:
-        write_csv(tables, out)
-        err.print(f"Wrote {total:,} rows to {out}.")
-    if failed:
-        raise HrnError(f"{failed:,} of {total:,} photos could not be read. Their rows say why.")
+    given = photos if photos[1:] else photos[0]
+    classifier.write(
+        given, accuracy, out, per=per, only=only, boxes=boxes, format=format, each=show
+    )
+    if prints and json:
+        sys.stdout.write("\n]\n")
+    tally.conclude(out)
 
 
-def _printing_tables(tables: Iterator["DataFrame"]) -> Iterator["DataFrame"]:
-    for table in tables:
-        rows = table[["image", "label", "level", "confidence", "error"]].to_numpy()
-        print_table(
-            ["image", "label", "level", "confidence"],
-            (
-                [image, label, level, f"{p:.2f}"] if label else [image, error or "(unsure)", "", ""]
-                for image, label, level, p, error in rows
-            ),
-            left=3,
-        )
-        yield table
+@dataclass
+class Tally:
+    """Counts the rows of a job, and those with an error."""
+
+    unit: str = "photos"
+    rows: int = 0
+    failed: int = 0
+
+    def add(self, table: "DataFrame") -> None:
+        self.rows += len(table)
+        self.failed += int((table["error"] != "").sum())
+
+    def conclude(self, out: Path | None) -> None:
+        if distributed.rank() > 0:
+            return
+        if out is not None:
+            err.print(printable(f"Wrote {self.rows:,} rows to {out}."))
+        if self.failed:
+            wholly = "" if self.unit == "photos" else " in full"
+            raise HrnError(
+                f"{self.failed:,} of {self.rows:,} {self.unit} could not be read{wholly}. Their "
+                "rows say why."
+            )
 
 
-def _printing_json(tables: Iterator["DataFrame"]) -> Iterator["DataFrame"]:
-    """One array, written as its rows come."""
-    before = "["
-    for table in tables:
-        for row in records(table):
-            sys.stdout.write(f"{before}\n  {json_text.dumps(row)}")
-            before = ","
-        yield table
-    sys.stdout.write("\n]\n")
+def _print_answers(table: "DataFrame") -> None:
+    columns = [table.columns[0], "label", "level", "confidence"]
+    print_table(
+        columns,
+        (
+            [name, label, level, f"{p:.2f}"] if label else [name, error or "(unsure)", "", ""]
+            for name, label, level, p, error in table[[*columns, "error"]].to_numpy()
+        ),
+        left=3,
+    )

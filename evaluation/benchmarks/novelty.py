@@ -6,8 +6,7 @@ import numpy as np
 
 from hrn.data.collection import Collection
 from hrn.encoders.embedding import embed
-from hrn.inference.answers import held_out_paths
-from hrn.inference.decisions import DEFAULT_ACCURACY, answers
+from hrn.inference.decisions import DEFAULT_ACCURACY, answers, thresholds_for
 from hrn.metrics.paths import Paths, best_paths
 from hrn.models.model import Model
 
@@ -19,7 +18,7 @@ def leaf_share(model: Model, collection: Collection) -> float:
     """The percentage of the photos that get a leaf at the default accuracy."""
     features = embed(model.encoder, collection.photos)
     paths = Paths.joined(best_paths(model.tree, block) for block in model.blocks(features))
-    given = answers(paths, held_out_paths(model).thresholds(DEFAULT_ACCURACY))
+    given = answers(paths, thresholds_for(model.calibration.held_out(), DEFAULT_ACCURACY))
     return 100 * model.tree.at_leaf(given).mean()
 
 

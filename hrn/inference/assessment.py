@@ -7,8 +7,8 @@ import pandas as pd
 
 from hrn.data.collection import Collection
 from hrn.encoders.embedding import embed
-from hrn.inference.answers import answer_table, held_out_paths
-from hrn.inference.decisions import DEFAULT_ACCURACY, answers
+from hrn.inference.answers import answer_table
+from hrn.inference.decisions import DEFAULT_ACCURACY, answers, thresholds_for
 from hrn.metrics.paths import Paths, best_paths, best_per_level
 from hrn.metrics.scores import answer_metrics, compute_metrics
 from hrn.models.model import Model
@@ -34,7 +34,8 @@ def assess(model: Model, test: Collection) -> Assessment:
     paths = scored = Paths.joined(best_paths(tree, block) for block in model.blocks(features))
     if raw:
         scored = Paths.joined(best_per_level(tree, block) for block in model.blocks(features, raw))
-    thresholds = {wish: held_out_paths(model).thresholds(wish) for wish in REPORTED_ACCURACIES}
+    held_out = model.calibration.held_out()
+    thresholds = {wish: thresholds_for(held_out, wish) for wish in REPORTED_ACCURACIES}
     metrics = compute_metrics(tree, truth, scored, lambda: model.blocks(features, raw)) | {
         "answers": [
             {"accuracy": wish, **answer_metrics(tree, truth, answers(paths, threshold))}

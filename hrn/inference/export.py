@@ -11,8 +11,8 @@ import torch
 
 from hrn.errors import HrnError
 from hrn.files import replacing
-from hrn.inference.answers import held_out_paths
 from hrn.inference.assessment import REPORTED_ACCURACIES
+from hrn.inference.decisions import thresholds_for
 from hrn.models.model import Model
 
 
@@ -43,7 +43,7 @@ def export(model: Model, out: Path) -> None:
 
 
 def _metadata(model: Model) -> dict[str, str]:
-    tree, spec, trials = model.tree, model.encoder.backbones[0].spec, held_out_paths(model)
+    tree, spec, trials = model.tree, model.encoder.backbones[0].spec, model.calibration.held_out()
     entries = {
         "levels": tree.levels,
         "nodes": [tree.full_name(node) for node in range(len(tree))],
@@ -54,6 +54,8 @@ def _metadata(model: Model) -> dict[str, str]:
             "centre_crop": [spec.size, spec.size],
             "layout": "NCHW, upright RGB, float32 from 0 to 255; the model normalises",
         },
-        "thresholds": {wish: trials.thresholds(wish)._asdict() for wish in REPORTED_ACCURACIES},
+        "thresholds": {
+            wish: thresholds_for(trials, wish)._asdict() for wish in REPORTED_ACCURACIES
+        },
     }
     return {name: json.dumps(value) for name, value in entries.items()}

@@ -24,7 +24,7 @@ def test_paths_images_arrays_and_tables_give_one_answer(trained, photo):
     table = trained.predict([photo, picture, np.asarray(picture)])
     assert list(table) == [
         *("image", "label", "level", "confidence", "order", "order_p", "family", "family_p"),
-        *("species", "species_p", "error"),
+        *("species", "species_p", "error", "runner_up", "runner_up_p"),
     ]
     assert len(table.drop(columns="image").round(4).drop_duplicates()) == 1
     assert trained.predict(pd.DataFrame({"image": [photo]}))["species"][0] == table["species"][0]
@@ -46,7 +46,7 @@ def test_every_path_may_start_at_the_home_folder(quick, photo, tmp_path, monkeyp
     shutil.copy(photo, home / "a.jpg")
     classifier.predict("~/a.jpg", out="~/a.csv")
     hrn.load("~/run", "cpu").explain("~/a.jpg", out="~/a.png")
-    assert sorted(path.name for path in home.iterdir()) == ["a.csv", "a.jpg", "a.png", "run"]
+    assert sorted(path.name for path in home.glob("[!.]*")) == ["a.csv", "a.jpg", "a.png", "run"]
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp", "pdf"])
@@ -89,7 +89,7 @@ def test_too_few_labels_are_said_to_be(trained, photo, caplog):
 
 def test_answers_never_replace_a_label_table(trained, creatures, photo):
     shutil.copy(creatures, "labels.csv")
-    with pytest.raises(hrn.HrnError, match="something other than answers"):
+    with pytest.raises(hrn.HrnError, match="not as hrn left it"):
         trained.predict(photo, out="labels.csv")
     for count in (1, 2):
         trained.predict([photo] * count, out="answers.csv")

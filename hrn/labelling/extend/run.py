@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hrn import devices
 from hrn.data.collection import Collection
+from hrn.data.samples import Photos, list_samples
 from hrn.data.sheets.reading import read_sheet
 from hrn.data.sheets.writing import write_csv
 from hrn.encoders.embedding import embed
@@ -17,7 +18,7 @@ from hrn.files import all_or_none, user_path, write_json
 from hrn.graphs.class_graph import FROM_ATTRIBUTES
 from hrn.images.photo import Photo
 from hrn.inference.assessment import assess
-from hrn.inference.classifier import Classifier, Photos, load, photos_in
+from hrn.inference.classifier import Classifier, load
 from hrn.inference.saved_split import split_table
 from hrn.labelling.extend.anchors import carry_thumbnails
 from hrn.labelling.extend.described import described_prototypes
@@ -112,7 +113,7 @@ def _announce(tree: Taxonomy, parent: NodePath) -> None:
 
 
 def _distinct(photos: Photos) -> list[Photo]:
-    return list({photo.fingerprint(): photo for photo in photos_in(photos)}.values())
+    return list({one.photo.fingerprint(): one.photo for one in list_samples(photos)}.values())
 
 
 def _checked_method(method: str | Path | None, has_photos: bool, has_attributes: bool) -> str:
