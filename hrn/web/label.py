@@ -25,6 +25,7 @@ from hrn.web.server import create_app
 STATIC = Path(__file__).parent / "static"
 PAGE_SIZE = 160
 QUESTIONS = 24
+_LEAST_SHOWN = 0.005
 _SIDES = {"small": 400, "large": 4096}
 
 
@@ -86,7 +87,7 @@ def label_app(session: Session) -> FastAPI:
                 "candidates": [
                     {"node": _path(views, node), "probability": float(chance)}
                     for node, chance in zip(nodes[row, :3], probabilities[row, :3], strict=True)
-                    if node != ROOT and row not in checks
+                    if chance >= _LEAST_SHOWN and row not in checks
                 ],
             }
             for row in rows.tolist()

@@ -502,7 +502,8 @@ addEventListener("drop", (event) => {
   event.preventDefault();
   if (!event.dataTransfer.files.length) return;
   sheet("#model")();
-  tryPhoto(event.dataTransfer.files[0]);
+  if (status?.training.folder) tryPhoto(event.dataTransfer.files[0]);
+  else toast("Train a model first, then drop the photo again.");
 });
 addEventListener("keydown", onKey);
 addEventListener("click", onClick);

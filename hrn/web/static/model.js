@@ -41,9 +41,8 @@ export function showModel(status) {
         ],
   );
   onChange($("#training"), training, () => describeTraining(training));
-  onChange($("#verdict"), training.folder, () =>
-    h("p.muted", {}, training.folder ? "The saved model answers as deep in the tree as it can be sure." : "Train a model first."),
-  );
+  $("#trial").hidden = !training.folder;
+  onChange($("#verdict"), training.folder, () => h("p.muted", {}, "The saved model answers as deep in the tree as it can be sure."));
 }
 
 /** Accuracy, with its interval, by the number of labels learned from. */
@@ -78,9 +77,9 @@ function describeTraining({ state, task, share, error, folder }) {
     error && h("p.note.bad", {}, error),
     folder
       ? h("p.note", {}, "Saved in ", h("b", {}, folder), ", with its answer for every photo.")
-      : h("p.muted", {}, "Train on the labels so far. The model goes into a run folder, for hrn predict and hrn export."),
+      : h("p.muted", {}, "Train on the labels so far. The model goes into a run folder, for hrn predict and hrn export. Then you can download its answers, and try it here on a new photo."),
     h("div.buttons", {}, h(folder ? "button" : "button.primary", { onclick: start }, folder ? "Train again" : "Train")),
-    h("div.buttons", {}, download("labels", "Labels"), folder && [download("answers", "Answers"), download("model", "Model")]),
+    folder && h("div.buttons", {}, download("labels", "Labels"), download("answers", "Answers"), download("model", "Model")),
   ];
 }
 
