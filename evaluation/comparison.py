@@ -7,14 +7,10 @@ import pandas as pd
 
 from hrn.errors import HrnError
 from hrn.files import user_path
-from hrn.images.finding import one_photo
 from hrn.images.photo import Source
 from hrn.inference.classifier import load
 from hrn.progress import track
 from hrn.reports.figure import (
-    PANEL_SIDE,
-    Panel,
-    overlay,
     require_figure_file,
     save_figure,
     side_by_side,
@@ -40,16 +36,12 @@ def compare(
     require_figure_file(path := user_path(out))
     if not (files := [find_model(model) for model in models]):
         raise HrnError("No run was given. Name the runs to compare.")
-    picture = one_photo(photo).open(PANEL_SIDE)
     rows, tables = [], []
     for model, file in track(zip(models, files, strict=True), "Explaining", len(files)):
         classifier = load(file, device)
         explanation, method = classifier.explain(photo, node), classifier.config.method
-        maps = zip(explanation.table.itertuples(), explanation.maps, strict=True)
-        panels = [Panel(picture, Path(model).name, method)]
-        panels += [
-            Panel(overlay(picture, heat), r.level, r.node, r.probability) for r, heat in maps
-        ]
+        first, *panels = explanation.panels
+        panels.insert(0, first._replace(caption=Path(model).name, title=method))
         rows.append(side_by_side(panels, len(panels), _SIDE))
         tables.append(explanation.table.assign(run=str(model), method=method))
     save_figure(stacked(rows), path)

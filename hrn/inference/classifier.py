@@ -13,8 +13,8 @@ from hrn import devices, distributed
 from hrn.errors import HrnError
 from hrn.files import user_path
 from hrn.images.digests import digest
-from hrn.images.finding import one_photo
 from hrn.images.photo import Source
+from hrn.inference.decisions import DEFAULT_ACCURACY
 from hrn.inference.predictor import Predictor
 from hrn.models.model import Model
 from hrn.models.model_file import load_model
@@ -22,7 +22,7 @@ from hrn.progress import log
 from hrn.runs import Run, find_model, read_json
 
 if TYPE_CHECKING:
-    from hrn.reports.explanation import Explanation
+    from hrn.inference.explanation import Explanation
 
 
 class Classifier(Predictor):
@@ -82,13 +82,19 @@ class Classifier(Predictor):
             return assess(self.model, test).metrics | {"unknown": unknown}
 
     def explain(
-        self, photo: Source, node: str | None = None, out: str | Path | None = None
+        self,
+        photo: Source,
+        node: str | None = None,
+        out: str | Path | None = None,
+        *,
+        accuracy: float = DEFAULT_ACCURACY,
+        boxes: str | Path | None = None,
     ) -> "Explanation":
-        """Show where the model looked, for its answer at each level or for `node`'s path."""
-        from hrn.reports.explanation import explain
+        """Show where the answer stops and why, with heat maps of its path or of `node`'s."""
+        from hrn.inference.explanation import explain, one_sample
 
         with devices.explaining_memory():
-            explanation = explain(self.model, one_photo(photo), node, self.run)
+            explanation = explain(self.model, one_sample(photo, boxes), node, self.run, accuracy)
         if out is not None:
             explanation.save(out)
         return explanation

@@ -1,5 +1,6 @@
 """Drawing photos and heat maps as titled panels. Pillow does it in a tenth of pyplot's time."""
 
+import textwrap
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from PIL import ExifTags, Image, ImageDraw, ImageFont, ImageOps
 
 from hrn.errors import HrnError
 from hrn.files import replacing
+from hrn.images.photo import Box
 
 PANEL_SIDE = 420
 
@@ -26,14 +28,26 @@ class Panel(NamedTuple):
     """A small line above the title, such as the level."""
     title: str
     probability: float | None = None
+    guess: bool = False
+    """Whether the title is no part of the model's answer. The caption then says so."""
 
 
-def overlay(picture: Image.Image, heat: np.ndarray) -> Image.Image:
-    """The picture, dimmed where `heat` [H, W] is 0 and glowing where it is 1."""
+def outlined(picture: Image.Image, box: Box) -> Image.Image:
+    """The picture with a frame around `box`."""
+    fitted = ImageOps.contain(picture, (PANEL_SIDE, PANEL_SIDE)).copy()
+    x, y, width, height = np.multiply(box, fitted.size * 2)
+    for colour, line in (("white", 5), (_ACCENT, 3)):
+        ImageDraw.Draw(fitted).rectangle((x, y, x + width, y + height), None, colour, line)
+    return fitted
+
+
+def overlay(picture: Image.Image, heat: np.ndarray, guess: bool = False) -> Image.Image:
+    """The picture, dimmed where `heat` [H, W] is 0 and glowing where it is 1; a `guess` in blue."""
     fitted = ImageOps.contain(picture, (PANEL_SIDE, PANEL_SIDE))
     stretched = Image.fromarray(heat).resize(fitted.size, Image.Resampling.BICUBIC)
     strength = np.asarray(stretched).clip(0, 1)[..., None]
-    colour = 255 * matplotlib.colormaps["inferno"](0.25 + 0.72 * strength[..., 0])[..., :3]
+    colours = matplotlib.colormaps["Blues_r" if guess else "inferno"]
+    colour = 255 * colours(0.25 + 0.72 * strength[..., 0])[..., :3]
     opacity = 0.8 * strength**0.7
     dimmed = 0.65 * np.asarray(Image.blend(fitted, fitted.convert("L").convert("RGB"), 0.4))
     return Image.fromarray((dimmed * (1 - opacity) + colour * opacity).astype(np.uint8))
@@ -51,12 +65,23 @@ def side_by_side(panels: Sequence[Panel], columns: int = 5, side: int = PANEL_SI
     for number, (panel, picture) in enumerate(zip(panels, pictures, strict=True)):
         left, top = _GAP + number % columns * step_x, number // columns * step_y
         sheet.paste(picture, (left, top + _HEADER))
-        _write(draw, (left, top + 26), panel.caption, 14, width - 60, _FAINT)
-        _write(draw, (left, top + 49), panel.title, 19, width, _INK)
+        caption = f"only a guess: {panel.caption}" if panel.guess else panel.caption
+        ink, accent = (_FAINT, _FAINT) if panel.guess else (_INK, _ACCENT)
+        _write(draw, (left, top + 26), caption, 14, width - 60, _FAINT)
+        _write(draw, (left, top + 49), panel.title, 19, width, ink)
         if panel.probability is not None:
             figure = f"{panel.probability:.2f}"
-            draw.text((left + width, top + 26), figure, _ACCENT, _font(17, "-Bold"), anchor="rs")
+            draw.text((left + width, top + 26), figure, accent, _font(17, "-Bold"), anchor="rs")
     return sheet
+
+
+def paragraph(text: str, width: int) -> Image.Image:
+    """`text`, wrapped to a strip of `width` pixels."""
+    lines = textwrap.wrap(text, (width - 2 * _GAP) // 10, max_lines=6)
+    strip = Image.new("RGB", (width, _GAP + 24 * len(lines)), "white")
+    for number, line in enumerate(lines, 1):
+        _write(ImageDraw.Draw(strip), (_GAP, 8 + 24 * number), line, 17, width - 2 * _GAP, _INK)
+    return strip
 
 
 def stacked(rows: Sequence[Image.Image]) -> Image.Image:
@@ -94,7 +119,7 @@ def _write(
     draw: ImageDraw.ImageDraw, at: tuple[int, int], text: str, size: int, room: int, colour: str
 ) -> None:
     """One line, made smaller and then shorter until it fits."""
-    text = " ".join(text[:200].split())
+    text = " ".join(text[:300].split())
     size = max(11, min(size, int(size * room / max(1, _font(size).getlength(text)))))
     while len(text) > 1 and _font(size).getlength(text) > room:
         text = text[:-2] + "…"

@@ -6,12 +6,12 @@ from hrn.data.collection import Collection
 from hrn.data.sheets.writing import write_csv
 from hrn.files import write_json
 from hrn.inference.assessment import Assessment
+from hrn.inference.explanation import explain
 from hrn.metrics.paths import Paths
 from hrn.models.method import Attending
 from hrn.models.model import Model
 from hrn.models.model_file import save_model
 from hrn.reports.attended import save_thumbnails
-from hrn.reports.explanation import explain
 from hrn.reports.report import Pictures, write_report
 from hrn.runs import Run
 from hrn.training.recipes import Trained

@@ -4,7 +4,8 @@ import torch
 from pytorch_grad_cam import GradCAM, HiResCAM
 
 import hrn
-from hrn.reports.heat_maps import heat_maps
+from hrn.images.photo import Photo
+from hrn.reports.heat_maps import activation_maps, heat_maps
 
 
 @pytest.mark.parametrize("name", ["tiny_vit", "tiny_resnet"])
@@ -12,8 +13,12 @@ def test_maps_match_one_plain_call_per_node(name, quick, request, monkeypatch):
     monkeypatch.setenv("HRN_PRECISION", "fp32")
     model = hrn.train(**quick | {"backbone": request.getfixturevalue(name)}).model
     backbone, method = model.encoder.backbones[0], model.head.method
-    pixels, nodes = 255 * torch.rand(1, 3, 64, 64), [0, 4, 20]
-    fast = heat_maps(model, pixels, backbone.embed(pixels).detach(), nodes)
+    picture, nodes = (
+        np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype="u1"),
+        [0, 4, 20],
+    )
+    pixels = torch.tensor(picture).permute(2, 0, 1)[None].float()
+    fast = heat_maps(model, Photo(picture), backbone.embed(pixels).detach(), nodes)
 
     def log_odds(node):
         def target(outputs):
@@ -30,6 +35,17 @@ def test_maps_match_one_plain_call_per_node(name, quick, request, monkeypatch):
         slow = np.concatenate([cam(pixels, [log_odds(node)]) for node in nodes])
     np.testing.assert_allclose(fast, slow, atol=2e-3)
     assert abs(fast[0] - fast[2]).max() > 0.1
+
+
+def test_the_backbone_can_encode_while_it_is_mapped(trained):
+    backbone, pixels, seen = trained.model.encoder.backbones[0], torch.ones(1, 3, 64, 64), []
+
+    def evidence(pooled):
+        seen.append(len(backbone.embed(pixels)))
+        return pooled[:, :3]
+
+    assert activation_maps(backbone, pixels, evidence, 3).shape == (3, 64, 64)
+    assert seen == [1] and all(weights.grad is None for weights in backbone.parameters())
 
 
 def test_explaining_works_under_inference_mode(trained, creatures):
