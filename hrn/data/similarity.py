@@ -75,13 +75,17 @@ def standing_out(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 def consecutive(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """Those of the look-alike [K, 2] `pairs` that follow one another, as a burst's frames do.
 
-    A long run is a scene that hardly changes, and is cut where it changes most.
+    They must be much more alike than photos far apart, which may share a background too. A long
+    run is a scene that hardly changes, and is cut where it changes most.
     """
     from scipy.ndimage import maximum_filter1d
 
-    pairs = pairs[pairs[:, 1] - pairs[:, 0] == 1]
+    if not len(pairs := pairs[pairs[:, 1] - pairs[:, 0] == 1]):
+        return pairs
+    chance = np.random.default_rng(0).integers(len(thumbnails), size=(_BATCH, 2))
     steps = np.full(len(thumbnails), np.inf)
     steps[pairs[:, 0]] = _distances(thumbnails, pairs)
+    steps[steps > np.median(_distances(thumbnails, chance)) / 4] = np.inf
     kept = steps < maximum_filter1d(steps, _LONGEST_RUN, mode="constant", cval=np.inf)
     return pairs[kept[pairs[:, 0]]]
 

@@ -84,7 +84,15 @@ def test_a_shared_background_is_no_burst(picture, caplog):
     assert [message.split(": Near")[0] for message in caplog.messages] == [
         "The DataFrame, rows 0, 199"
     ]
-    assert table["group"].value_counts().max() <= 100
+    assert table["group"].nunique() == 199
+
+
+def test_consecutive_frames_stay_together_however_many(picture):
+    rng = np.random.default_rng(0)
+    clips = np.stack([picture(seed) for seed in range(6)]).repeat(30, axis=0)
+    frames = (clips + rng.normal(0, 9, clips.shape)).clip(0, 255).astype(np.uint8)
+    data = pd.DataFrame({"image": pd.Series(list(frames)), "label": ["a"] * 90 + ["b"] * 90})
+    assert read_collection(data=data).table["group"].tolist() == sorted([*range(0, 180, 30)] * 30)
 
 
 def test_a_fraction_of_zero_trains_on_everything(frame):

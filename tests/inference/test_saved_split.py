@@ -85,7 +85,7 @@ def test_file_names_that_are_not_utf8(quick, save):
     for at in range(16):
         save(folder / ("test" if at > 11 else "train") / f"{folder}{at % 2}/{folder}{at}.png", at)
     model = hrn.train(**quick | {"data": folder}, out="run")
-    assert hrn.load("run").evaluate()["oa"] == model.evaluate(folder)["oa"]
+    assert hrn.load("run").evaluate()["levels"] == model.evaluate(folder)["levels"]
     model.predict(folder, out="answers.csv")
     answers = read_sheet(Path("answers.csv"))
     assert set(answers["error"]) == {""}

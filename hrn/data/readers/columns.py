@@ -37,6 +37,10 @@ LEVEL_HEADERS = LABEL_HEADERS.union(*_LADDERS)
 _CLASS_HEADERS = {"kind", "type", "category", "supercategory", "clade"}
 """Beside familiar ranks, these are levels wherever they fit into the tree."""
 
+_ANSWER_COLUMNS = _words(
+    "image label level confidence error runner_up runner_up_p observation photos images"
+)
+
 _REMARKS = {UNNAMED} | set(
     _words(
         "id key index date time timestamp datetime year month day note notes comment comments "
@@ -106,7 +110,7 @@ def level_names(headers: Sequence[str]) -> list[str]:
     names = ["_".join(unicodedata.normalize("NFKC", text).lower().split()) for text in headers]
     if len(names) == 1 and names[0] in LABEL_HEADERS:
         return ["class"]
-    taken = {"image", "label", "level", "confidence", "error", *(f"{name}_p" for name in names)}
+    taken = {*_ANSWER_COLUMNS, *(f"{name}_p" for name in names)}
     return [f"{name}_name" if name in taken else name for name in names]
 
 

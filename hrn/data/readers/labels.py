@@ -170,9 +170,9 @@ def _distinct(rows: Iterable[Sequence[str]]) -> tuple[list[NodePath], np.ndarray
 
 
 def _tidy(name: str) -> str:
-    """A name in one spelling of its spaces and accents. A mere dash is a blank."""
+    """A name in one spelling of its spaces and accents. A mere dash or code fence is a blank."""
     name = valid_unicode(name)  # A folder's name need not be, but a node's is saved as JSON.
-    return " ".join(unicodedata.normalize("NFC", name).split()) if name_key(name) else ""
+    return " ".join(unicodedata.normalize("NFC", name).split()) if name_key(name).strip("`") else ""
 
 
 def _fill_blanks(paths: list[NodePath], levels: Sequence[str]) -> Iterator[NodePath]:
