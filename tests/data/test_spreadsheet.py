@@ -10,7 +10,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from hrn.data.sheets.reading import read_sheet
+from hrn.data.sheets.reading import _simple_record, read_sheet
 from hrn.data.sheets.writing import write_csv
 from hrn.errors import HrnError
 from hrn.limits import LIMITS
@@ -233,3 +233,14 @@ def test_a_failed_write_leaves_the_old_file():
     with pytest.raises(KeyboardInterrupt):
         write_csv(frames(), "out/a.csv")
     assert [path.read_text() for path in Path("out").iterdir()] == ["old"]
+
+
+def test_simple_lines_are_read_as_the_csv_module_reads_them():
+    rng, simple = random.Random(0), 0
+    for _ in range(3000):
+        line = "".join(rng.choices('a,,"" ', k=rng.randint(1, 9))).rstrip() + "\n"
+        if '"' in line and (record := _simple_record(line, ",")) is not None:
+            expected = next(csv.reader([line], skipinitialspace=True, strict=True))
+            assert [*map(str.strip, record.split("\0"))] == [*map(str.strip, expected)]
+            simple += 1
+    assert simple > 50

@@ -155,7 +155,7 @@ def _accept(export: Export | None, path: Path) -> Export | None:
     if export is None:
         return None
     if len(remote := export.samples["image"][is_web_address(export.samples["image"])]):
-        row = export.sheet.cells.iloc[remote.index[0]]
+        row = export.columns.iloc[remote.index[0]]
         column = next(iter(row.index[row == remote.iloc[0]]), "it")
         raise HrnError(
             f"{path} is {export.format}, and {column} holds web addresses ({len(remote):,}, from "

@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from hrn.data.problems import some
 from hrn.data.readers.columns import header_key
@@ -110,10 +111,11 @@ class Export:
     format: str
     samples: pd.DataFrame
     """`image`, the `levels`, those of `ROLES` and `CREDITS` that apply, and `guess`: whether the
-    export had only a machine's label. The index is each sample's position in `sheet`."""
+    export had only a machine's label."""
     levels: list[str]
     """Coarse to fine."""
     sheet: Sheet
+    """The export's own columns, with the rows of `samples`."""
     origin: str = ""
     """The one column that all the levels were read from, if there is one."""
     notes: tuple[str, ...] = ()
@@ -131,14 +133,11 @@ class Export:
     def table(self) -> pd.DataFrame:
         """The label table, as text, indexed by the row numbers of `file`."""
         roles = [name for name in ROLES if name in self.samples and name not in self.levels]
-        rows = self.sheet.cells.index[self.samples.index]
-        return self.samples[["image", *self.levels, *roles]].set_axis(rows)
+        return self.samples[["image", *self.levels, *roles]].set_axis(self.sheet.cells.index)
 
-    @cached_property
+    @property
     def columns(self) -> pd.DataFrame:
-        """The export's own columns, with the rows of `table`."""
-        whole = self.samples.index.equals(pd.RangeIndex(len(self.sheet.cells)))
-        return self.sheet.cells if whole else self.sheet.cells.iloc[self.samples.index]
+        return self.sheet.cells
 
     def with_levels(self, names: Sequence[str]) -> Self:
         """Apply `--levels`, which picks among `levels` and the export's own columns."""
@@ -166,7 +165,7 @@ class Export:
         if level := next((level for level in self.levels if header_key(level) == rank), None):
             return self.samples[level]
         for header in filter(self.sheet.has, [name, f"taxon_{rank}_name"]):
-            cells = self.sheet[header].iloc[self.samples.index].set_axis(self.samples.index)
+            cells = self.sheet[header].set_axis(self.samples.index)
             return cells.mask(self.samples["guess"], "").rename(rank if header != name else name)
         return None
 
@@ -184,6 +183,7 @@ def assemble(
 
     They are indexed like `sheet`, and need only `image` and the `levels`; NaN is a blank. Machine
     guesses lose their labels, the annotations of a sample become one row, and unused columns go.
+    `sheet` is used up.
     """
     levels, notes = list(levels), list(notes)
     samples = samples.set_axis(sheet.cells.index.get_indexer(samples.index))
@@ -213,7 +213,23 @@ def assemble(
     unused = [name for name in unused if (samples[name] == "").all()]
     if "group" in samples and samples["group"].nunique() == 1:
         unused.append("group")  # Nothing could be held out.
-    return Export(format, samples.drop(columns=unused), used, sheet, origin, tuple(notes))
+    sheet = replace(sheet, cells=_move_rows(sheet.cells, samples.index.to_numpy()))
+    samples = samples.drop(columns=unused).reset_index(drop=True)
+    return Export(format, samples, used, sheet, origin, tuple(notes))
+
+
+def _move_rows(cells: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
+    """`cells.iloc[positions]`, but emptying `cells`, so that they are never in memory twice."""
+    if np.array_equal(positions, np.arange(len(cells))):
+        return cells
+    names, arrays = cells.columns, [column.array for _, column in cells.items()]
+    for name in names.unique():
+        del cells[name]
+    taken = {}
+    for at in range(len(names)):
+        taken[at] = arrays.pop(0).take(positions)
+        pa.default_memory_pool().release_unused()
+    return pd.DataFrame(taken, cells.index[positions], copy=False).set_axis(names, axis=1)
 
 
 def _merge(samples: pd.DataFrame, levels: list[str]) -> tuple[pd.DataFrame, list[str]]:

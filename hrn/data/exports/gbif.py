@@ -19,8 +19,9 @@ def adapt(sheet: Sheet) -> Export | None:
         sheet = replace(sheet, cells=read_sheet(other), file=other)
     if not any(map(sheet.has, RANKS)):
         return None
-    # Darwin Core's `group` is a layer of rock.
-    sheet = replace(sheet, cells=sheet.cells.rename(columns={"group": "geological_group"}))
+    # Darwin Core's `group` is a layer of rock. A renamed copy would keep the cells in memory.
+    sheet.cells.columns = sheet.cells.columns.str.replace("^group$", "geological_group", regex=True)
+    sheet = replace(sheet)  # which finds the headers again
     samples = pd.DataFrame({rank: sheet[rank] for rank in RANKS})
     samples["observation"] = sheet["gbifID"]
     joined = sheet.file.name == OCCURRENCES and not sheet.has("image")

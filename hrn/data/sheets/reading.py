@@ -31,6 +31,7 @@ _DELIMITERS = ",\t;|"
 _TOP_ROWS = 100  # enough to see a table's layout
 _BATCH_CELLS = 1_000_000
 _MANY_CELLS = 50_000_000
+_NOT_A_CELL = re.compile(r'"(?:(?<=[^\0]")|(?=[^\0\n]))')
 
 Record = tuple[int, str]
 """A row's number and its cells."""
@@ -116,8 +117,8 @@ def _regularity(lines: list[str], delimiter: str) -> int:
 def _quoted_records(path: Path, file: Iterable[str], delimiter: str) -> Iterator[Record]:
     lines = (line.rstrip(" \n") + "\n" for line in file)
     for number, line in enumerate(lines, 1):
-        if '"' not in line:
-            yield number, line.replace(delimiter, "\0")
+        if (record := _simple_record(line, delimiter)) is not None:
+            yield number, record
             continue
         # A quoted cell may go on in the next lines, which the reader then takes from `lines`.
         reader = csv.reader(
@@ -135,6 +136,21 @@ def _quoted_records(path: Path, file: Iterable[str], delimiter: str) -> Iterator
                 "Remove it, or save the table again from a spreadsheet."
             ) from error
         yield number, "\0".join(cells)
+
+
+def _simple_record(line: str, delimiter: str) -> str | None:
+    """What the csv module makes of most lines, but several times as fast.
+
+    None unless every pair of quotes encloses a whole cell.
+    """
+    if '"' not in line:
+        return line.replace(delimiter, "\0")
+    parts = line.split('"')
+    outside = '"'.join(parts[::2]).replace(delimiter, "\0")  # A quoted cell is now one quote.
+    if len(parts) % 2 == 0 or _NOT_A_CELL.search(outside) or len(line) > csv.field_size_limit():
+        return None
+    parts[::2] = outside.split('"')
+    return "".join(parts)
 
 
 def _literal_record(line: str) -> str:
@@ -197,7 +213,10 @@ def _split_records(path: Path, batch: tuple[Record, ...], width: int) -> list[pa
                 "column."
             )
     blank, cells = len(cells), pa.concat_arrays([cells, pa.array([""])])
-    return [cells.take(np.where(at < lengths, starts + at, blank)) for at in range(width)]
+    column = np.arange(width, dtype=np.int32)[:, None]
+    cells = cells.take(np.where(column < lengths, starts + column, blank).ravel())
+    # Each column gets memory of its own, which can be freed without the others'.
+    return [pa.concat_arrays([cells.slice(at * len(batch), len(batch))]) for at in range(width)]
 
 
 def _find_header(rows: list[list[str]], headers: Collection[str]) -> int:
