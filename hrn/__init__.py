@@ -24,6 +24,7 @@ _HOMES = {
     "lookup": "hrn.data.lookup",
     "method": "hrn.models.method",
     "refine": "hrn.labelling.refine",
+    "serve": "hrn.web.service",
     "train": "hrn.training.run",
 }
 

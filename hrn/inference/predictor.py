@@ -61,6 +61,10 @@ class Predictor(ABC):
     def fingerprint(self) -> bytes:
         """Changes whenever the probabilities would."""
 
+    @abstractmethod
+    def explain(self, photo: Any, node: str | None = None, out: str | Path | None = None) -> Any:
+        """Show where the model looked, or say why it cannot."""
+
     def running(self) -> AbstractContextManager[None]:
         """Surrounds all work, to turn the runtime's failures into advice."""
         return nullcontext()

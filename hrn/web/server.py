@@ -1,12 +1,13 @@
 """What hrn's HTTP apps share: who may call them, how they fail, and running one."""
 
 import secrets
+import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from ipaddress import ip_address
-from threading import Thread
+from threading import Thread, current_thread, main_thread
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -35,8 +36,10 @@ _HEADERS = {
 def create_app(title: str) -> FastAPI:
     """An app that answers an `HrnError` with status 400 and its message as `detail`."""
     # FastAPI's documentation pages load scripts from other hosts.
-    app = FastAPI(title=title, docs_url=None, redoc_url=None)
+    return explaining_errors(FastAPI(title=title, docs_url=None, redoc_url=None))
 
+
+def explaining_errors(app: FastAPI) -> FastAPI:
     @app.exception_handler(HrnError)
     def refuse(request: Request, error: HrnError) -> JSONResponse:
         return JSONResponse({"detail": printable(str(error))}, 400)
@@ -122,12 +125,23 @@ class Server:
         port: int = 0,
         *,
         private: bool = False,
+        authenticates: bool = False,
         max_bytes: int = MAX_BODY_BYTES,
+        grace_seconds: int = 3,
     ) -> None:
-        """Port 0 is any free one. A `private` server needs the random token in its `url`."""
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        """Port 0 is any free one. A `private` server needs the random token in its `url`.
+
+        Any other stays on loopback, unless its app `authenticates` callers itself. When it is told
+        to stop, the requests in progress get `grace_seconds`.
+        """
+        family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+        if not (private or authenticates or _is_loopback(name)):
+            raise HrnError(
+                f"Other machines could reach {host or 'this server'}, so it needs a token. Set "
+                "HRN_TOKEN to a long secret, or leave out --host."
+            )
         try:
-            self._socket = socket.create_server((host, port), family=family)
+            self._socket = socket.create_server((host, port), family=family, backlog=2048)
         except (OSError, OverflowError) as error:
             raise HrnError(
                 f"Cannot listen on {host}, port {port}: {error}. Choose another --port."
@@ -136,18 +150,27 @@ class Server:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address, port = self._socket.getsockname()[:2]
         token = secrets.token_urlsafe(24) if private else None
-        name = f"[{host}]" if ":" in host else host
         self.url = f"http://{name}:{port}/" + (f"{token}/" if token else "")
-        guarded = Guard(app, token, ip_address(address).is_loopback, max_bytes)
+        # A proxy passes on its own name as the host, which is safe where callers need a token.
+        local = ip_address(address).is_loopback and not authenticates
+        guarded = Guard(app, token, local, max_bytes)
         self._uvicorn = uvicorn.Server(
             uvicorn.Config(
-                guarded, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=3
+                guarded,
+                log_config=None,
+                access_log=False,
+                ws="none",
+                timeout_graceful_shutdown=grace_seconds,
             )
         )
 
     def run(self) -> None:
-        """Serve until Ctrl+C, which is then raised as `KeyboardInterrupt`."""
-        with self._socket:
+        """Serve until SIGTERM, or until Ctrl+C, which is then raised as `KeyboardInterrupt`."""
+        with self._socket, ExitStack() as stack:
+            if current_thread() is main_thread():
+                # uvicorn sends the signal again once it has finished, which would end the process.
+                before = signal.signal(signal.SIGTERM, self._uvicorn.handle_exit)
+                stack.callback(signal.signal, signal.SIGTERM, before)
             self._uvicorn.run([self._socket])
 
     @contextmanager
