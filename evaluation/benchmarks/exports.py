@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from rich.console import Console
+
 from hrn.data.read import read_listing
 
 COLUMNS = 200
@@ -121,7 +123,7 @@ def main() -> None:
             ProcessPoolExecutor(1, max_tasks_per_child=1) as pool,
         ):
             path = pool.submit(writers[name], Path(folder), options.rows).result()
-            print(f"{name}: {pool.submit(read, path).result()}", flush=True)
+            Console().out(f"{name}: {pool.submit(read, path).result()}", highlight=False)
 
 
 if __name__ == "__main__":

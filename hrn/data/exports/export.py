@@ -9,7 +9,6 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from hrn.data.problems import some
 from hrn.data.readers.columns import header_key
@@ -30,6 +29,7 @@ FRAME_TYPES = {
 
 _MISSING = ["NA", "NaN", "nan"]  # as R and pandas write a blank
 _PROBES = 20
+_ROWS_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,6 +187,7 @@ def assemble(
     """
     levels, notes = list(levels), list(notes)
     samples = samples.set_axis(sheet.cells.index.get_indexer(samples.index))
+    samples = samples.sort_index(kind="stable")
     for role in filter(sheet.has, ["observation", "group", "split"]):  # added by the user
         samples[role] = sheet[role].array[samples.index]
     if BOX[0] not in samples and sheet.has(*BOX):
@@ -219,17 +220,16 @@ def assemble(
 
 
 def _move_rows(cells: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
-    """`cells.iloc[positions]`, but emptying `cells`, so that they are never in memory twice."""
+    """`cells.iloc[positions]`, for positions in order. It empties `cells` as it goes, so that a
+    wide table is never in memory twice."""
     if np.array_equal(positions, np.arange(len(cells))):
         return cells
-    names, arrays = cells.columns, [column.array for _, column in cells.items()]
-    for name in names.unique():
+    starts = range(0, len(cells), _ROWS_AT_ONCE)
+    blocks = [cells.iloc[start : start + _ROWS_AT_ONCE] for start in starts]
+    for name in cells.columns.unique():
         del cells[name]
-    taken = {}
-    for at in range(len(names)):
-        taken[at] = arrays.pop(0).take(positions)
-        pa.default_memory_pool().release_unused()
-    return pd.DataFrame(taken, cells.index[positions], copy=False).set_axis(names, axis=1)
+    parts = np.split(positions % _ROWS_AT_ONCE, np.searchsorted(positions, starts[1:]))
+    return pd.concat([blocks.pop(0).iloc[part] for part in parts])
 
 
 def _merge(samples: pd.DataFrame, levels: list[str]) -> tuple[pd.DataFrame, list[str]]:

@@ -62,7 +62,8 @@ def test_inaturalist_without_the_lower_ranks(write, read, rows):
     assert rows(export) == ["a.jpg|Pica pica", "b.jpg|Pica", "c.jpg|Larinae"]
 
 
-def test_gbif(write, read, rows):
+def test_gbif(write, read, rows, monkeypatch):
+    monkeypatch.setattr("hrn.data.exports.export._ROWS_AT_ONCE", 1)
     write(
         "g/occurrence.txt",
         "gbifID\tclass\torder\tspecies\tscientificName\tgroup\tremarks",
