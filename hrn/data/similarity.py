@@ -78,10 +78,10 @@ def consecutive(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     They must be much more alike than photos far apart, which may share a background too. A long
     run is a scene that hardly changes, and is cut where it changes most.
     """
-    from scipy.ndimage import maximum_filter1d
-
     if not len(pairs := pairs[pairs[:, 1] - pairs[:, 0] == 1]):
         return pairs
+    from scipy.ndimage import maximum_filter1d
+
     chance = np.random.default_rng(0).integers(len(thumbnails), size=(_BATCH, 2))
     steps = np.full(len(thumbnails), np.inf)
     steps[pairs[:, 0]] = _distances(thumbnails, pairs)

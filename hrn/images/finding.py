@@ -1,7 +1,7 @@
 """Finding photos among files, folders, objects in memory and the paths that tables write."""
 
 # A million Path objects would take longer to make than the rest of a table takes to read.
-# ruff: noqa: PTH111, PTH118
+# ruff: noqa: PTH111, PTH112, PTH118, PTH120
 
 import os
 import re
@@ -116,23 +116,33 @@ def locate(names: list[str], base: Path) -> np.ndarray:
         except (OSError, ValueError):
             return {}
 
-    def respell(path: str) -> str:
-        if os.path.lexists(path):
+    def respell(folder: str, name: str) -> str:
+        path = os.path.join(folder, name)
+        if not name or os.path.lexists(path):
             return path
-        folder, name = os.path.split(path)
-        if not name:
-            return path
-        folder = respell_folder(folder)
         return os.path.join(folder, entries(folder).get(file_key(name), name))
+
+    @cache
+    def respell_folder(path: str) -> str:
+        above, name = os.path.split(path)
+        return respell(respell_folder(above), name) if name and not os.path.lexists(path) else path
+
+    @cache
+    def place(folder: str) -> tuple[str, bool]:
+        """A folder as a table writes it: its path on the disk, and whether it is there."""
+        path = respell_folder(os.path.dirname(os.path.join(base, os.path.expanduser(folder), "")))
+        return os.path.join(path, ""), os.path.isdir(path)
 
     def find(name: str) -> str | None:
         if "\\" in name:  # Undo `valid_unicode`; any other backslash is Windows' separator.
             name = re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda byte: chr(int(byte[1], 16)), name)
             name = name.replace("\\", "/")
-        path = os.path.join(root, os.path.expanduser(name))
-        return respell(path) if name else None
+        cut = name.rfind("/") + 1
+        folder, exists = place(name[:cut])
+        if exists and not os.path.lexists(folder + name[cut:]):
+            return respell(folder, name[cut:])
+        return folder + name[cut:] if name else None
 
-    root, respell_folder = str(base), cache(respell)
     return np.fromiter(map(find, names), dtype=object, count=len(names))
 
 

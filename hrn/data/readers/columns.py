@@ -193,14 +193,20 @@ def _is_remark(header: str) -> bool:
     return header_key(header) not in LEVEL_HEADERS and not _REMARKS.isdisjoint(words)
 
 
+def _first_cells(column: pd.Series) -> list[str]:
+    """Some cells that are not blank, if there are any."""
+    cells = list(filter(None, column.head(200).tolist()))
+    return cells if len(cells) > 50 else column[column != ""].head(200).tolist()
+
+
 def _mostly(column: pd.Series, pattern: re.Pattern[str]) -> bool:
-    cells = column[column != ""].head(200)
+    cells = _first_cells(column)
     return 2 * sum(bool(pattern.fullmatch(cell)) for cell in cells) > len(cells)
 
 
 def _holds_names(column: pd.Series) -> bool:
     is_level = header_key(str(column.name)) in LEVEL_HEADERS
-    return bool((column != "").any()) and (is_level or not _mostly(column, _DATE_OR_MEASURE))
+    return bool(_first_cells(column)) and (is_level or not _mostly(column, _DATE_OR_MEASURE))
 
 
 def _is_free_text(column: pd.Series) -> bool:
