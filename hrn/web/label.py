@@ -240,7 +240,7 @@ def _jpeg(picture: Image.Image, headers: dict[str, str] | None = None) -> Respon
 
 def _try(session: Session, content: bytes) -> dict[str, Any]:
     classifier = session.classifier
-    row = classifier.predict([content]).fillna("").iloc[0]
+    row = classifier.predict([content]).iloc[0].fillna("")
     if row["error"]:
         raise HrnError(row["error"])
     levels = [

@@ -345,7 +345,8 @@ const COMMANDS = {
 const BY_KEY = new Map(Object.values(COMMANDS).flatMap(([run, keys]) => keys.split(" ").map((name) => [name, run])));
 
 function onKey(event) {
-  if (event.altKey || $("dialog[open]:not(#viewer)")) return;
+  // Before the tree has come, a known name would be taken for a new one.
+  if (!status || event.altKey || $("dialog[open]:not(#viewer)")) return;
   const name = event.key === " " ? "Space" : event.key.length === 1 ? event.key.toUpperCase() : event.key;
   if ((name === "Enter" || name === "Space") && event.target.closest("button, a")) return;
   // On many keyboards a digit or a sign needs Shift anyway.
@@ -479,11 +480,10 @@ async function refreshTree() {
 
 async function poll() {
   try {
-    const [before, wasOffline] = [status, offline];
-    status = await call("status");
-    offline = false;
-    if (wasOffline) reload();
-    if (status.stamp !== before?.stamp) await refreshTree();
+    const fresh = await call("status");
+    if (fresh.stamp !== status?.stamp) await refreshTree();
+    if (offline) reload();
+    [status, offline] = [fresh, false];
   } catch (error) {
     offline = error instanceof Offline;
     if (!offline) toast(error.message, true);
