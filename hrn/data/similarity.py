@@ -1,6 +1,7 @@
 """Finding photos that are copies or frames of one burst, in near-linear time."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -27,6 +28,10 @@ _LONGEST_RUN = 33
 _CROWD = 12
 """The distance to this neighbour says how alike distinct photos are, in a photo's surroundings."""
 _MOST_IN_CROWD = 5_000
+_MOST_COMPARED = 20_000
+_STANDING_OUT = 0.6
+_SHIFTS = 1.4
+_PROBES = 32
 _BITS = 64
 _ORDERS = 16
 _WINDOW = 4
@@ -91,16 +96,40 @@ def consecutive(thumbnails: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 
 def near_copies(photos: Sequence[Photo], embed: Embed) -> np.ndarray:
-    """[K, 2] positions of pairs whose features lie far closer than those of their neighbours."""
-    from sklearn.neighbors import NearestNeighbors
+    """[K, 2] positions of the pairs whose features show one subject at one moment.
 
-    if len(photos) < 40:
-        return np.empty((0, 2), np.int64)
-    search = NearestNeighbors(n_neighbors=12, metric="cosine")
-    distances, neighbours = search.fit(np.asarray(embed(photos), np.float32)).kneighbors()
-    reach = distances[:, -1]
-    rows, places = np.nonzero(distances < 0.1 * np.minimum(reach[:, None], reach[neighbours]))
-    return np.c_[rows, neighbours[rows, places]]
+    Such a pair is far closer than its neighbours are, and about as close as two crops of one
+    photo. Both tests are relative, so they hold for any encoder. Very many photos are compared in
+    consecutive blocks.
+    """
+    features, found = np.asarray(embed(photos)), []
+    for block in np.array_split(np.arange(len(photos)), len(photos) // _MOST_COMPARED + 1):
+        distances, nearest = _nearest(vectors := _unit(features[block]), vectors)
+        reach = np.minimum(distances[:, -1:], distances[nearest, -1])
+        rows, places = np.nonzero(distances < _STANDING_OUT * reach)
+        found.append((block[rows], block[nearest[rows, places]], distances[rows, places]))
+    first, second, distance = map(np.concatenate, zip(*found, strict=True))
+    if (close := first != second).any():
+        close &= distance < _SHIFTS * _shift_distance(photos, embed)
+    return np.c_[first, second][close]
+
+
+def _shift_distance(photos: Sequence[Photo], embed: Embed) -> float:
+    """How far features typically move when the frame moves by a tenth."""
+    crops = [
+        replace(photo, box=(x + shift * width, y + shift * height, 0.9 * width, 0.9 * height))
+        for photo in photos[:: len(photos) // _PROBES + 1]
+        for x, y, width, height in [photo.box or (0, 0, 1, 1)]
+        for shift in (0, 0.1)
+    ]
+    vectors = _unit(np.asarray(embed(crops)))
+    return float(np.median(np.linalg.norm(vectors[::2] - vectors[1::2], axis=1)))
+
+
+def _unit(features: np.ndarray) -> np.ndarray:
+    from sklearn.preprocessing import normalize
+
+    return normalize(np.nan_to_num(features.astype(np.float32)))
 
 
 class Nearest(NamedTuple):
