@@ -5,6 +5,7 @@ from PIL import ExifTags, Image, ImageEnhance
 
 from hrn.data.read import read_collection
 from hrn.data.similarity import TOLERANCE, connect, near_identical
+from hrn.data.splits import tie_near_copies
 
 
 @pytest.fixture
@@ -93,6 +94,59 @@ def test_consecutive_frames_stay_together_however_many(picture):
     frames = (clips + rng.normal(0, 9, clips.shape)).clip(0, 255).astype(np.uint8)
     data = pd.DataFrame({"image": pd.Series(list(frames)), "label": ["a"] * 90 + ["b"] * 90})
     assert read_collection(data=data).table["group"].tolist() == sorted([*range(0, 180, 30)] * 30)
+
+
+@pytest.fixture
+def encoded(frame):
+    """A table of frames, and an encoder that sets them `spread` apart within each burst of four.
+
+    Distinct photos lie `variety` apart within each of five classes. A crop moves features by 0.1.
+    """
+
+    def make(spread, variety, scale=1, **columns):
+        rng, own = np.random.default_rng(0), np.arange(160)
+        classes, subjects, frames = rng.normal(size=(3, 160, 64))
+        features = classes[own % 20 // 4] + variety * subjects[own // 4] + spread * frames
+        data = frame(list("aaaabbbbccccddddeeee") * 8, **columns)
+        rows = {id(image): row for row, image in enumerate(data["image"])}
+
+        def embed(photos):
+            moved = [0.1 * rng.normal(size=64) * bool(photo.box) for photo in photos]
+            shared = np.full((len(photos), 64), 3 * (scale - 1))
+            return np.c_[features[[rows[id(photo.source)] for photo in photos]] + moved, shared]
+
+        return read_collection(data=data), embed
+
+    return make
+
+
+@pytest.mark.parametrize("scale", [1, 4])
+def test_features_tie_bursts_whatever_their_scale(scale, encoded):
+    collection, embed = encoded(0.1, 0.5, scale)
+    assert collection.table["group"].is_unique
+    table = tie_near_copies(collection, embed).table
+    assert (
+        table["observation"].tolist() == table["group"].tolist() == sorted([*range(0, 160, 4)] * 4)
+    )
+    assert set(table.groupby("group")["split"].nunique()) == {1}
+    assert 0.1 <= (table["split"] == "test").mean() <= 0.4
+
+
+@pytest.mark.parametrize(("spread", "variety"), [(0.05, 0), (0.3, 2)])
+def test_features_leave_a_uniform_class_and_a_rare_one_apart(spread, variety, encoded):
+    collection, embed = encoded(spread, variety)
+    assert tie_near_copies(collection, embed).table.equals(collection.table)
+
+
+def test_features_only_warn_of_a_users_own_split(encoded, caplog):
+    collection, embed = encoded(0.1, 0.5, split=["test"] * 6 + ["train"] * 154)
+    assert tie_near_copies(collection, embed).table["split"].equals(collection.table["split"])
+    assert "4 photos look like frames of bursts that your split parts" in caplog.text
+
+
+def test_nothing_is_embedded_where_observations_are_named(encoded):
+    collection, _ = encoded(0.1, 0.5, observation=range(160))
+    assert tie_near_copies(collection, None) is collection
 
 
 def test_a_fraction_of_zero_trains_on_everything(frame):
