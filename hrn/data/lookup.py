@@ -146,14 +146,14 @@ def _place(match: _Match, name: str) -> dict[str, str]:
     rank = "species" if rank in ("subspecies", "variety", "form", "infraspecific_name") else rank
     if rank not in RANKS:
         parent = next(filter(None, map(lineage.get, RANKS[::-1])), "")
-        return row | {"match": "other rank", "gbif_name": parent}
+        above = {name: lineage.get(name, "") for name in RANKS}
+        return row | above | {"match": "other rank", "gbif_name": parent}
     row["match"] = "doubtful" if usage.status == "DOUBTFUL" else "exact"
     if match.synonym:
         row |= {"match": "synonym", "gbif_name": str(match.acceptedUsage or lineage.get(rank, ""))}
         lineage["genus"] = str(usage).split()[0]
-    return (
-        row | {above: lineage.get(above, "") for above in RANKS[: RANKS.index(rank)]} | {rank: name}
-    )
+    above = {name: lineage.get(name, "") for name in RANKS[: RANKS.index(rank)]}
+    return row | above | {rank: name}
 
 
 def _report(table: pd.DataFrame) -> None:
@@ -162,7 +162,7 @@ def _report(table: pd.DataFrame) -> None:
         "doubtful": "is placed, but GBIF marks the name as doubtful.",
         "fuzzy": "is left out: GBIF has no such name. Did you mean '{}'?",
         "higher rank": "is left out: GBIF knows only '{}', above it.",
-        "other rank": "is left out: its rank is no level of the tree. Use '{}', above it.",
+        "other rank": "has a rank that is no level of the tree, and stands for '{}' above it.",
         "ambiguous": "is left out: several taxa have this name. Try --kingdom.",
         "none": "is left out: GBIF has no such name.",
     }

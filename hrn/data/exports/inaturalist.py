@@ -5,15 +5,14 @@ import pandas as pd
 from hrn.data.exports.export import RANKS, Export, Sheet, assemble
 
 _BINOMIAL = r"^([A-Z][a-z]+ [a-z][a-z-]+)( [a-z][a-z.-]+)*$"
+_OWN_COLUMNS = ["taxon_id", "quality_grade", "user_login"]
 
 
 def adapt(sheet: Sheet) -> Export | None:
     """Labels are the principal ranks. Others, such as tribe, are blank in most lineages."""
     ranks = [rank for rank in RANKS if sheet.has(f"taxon_{rank}_name")]
-    named = sheet.has("scientific_name", "taxon_id") or sheet.has(
-        "scientific_name", "quality_grade"
-    )
-    if not (sheet.has("image_url") and (named or ranks)) and not (named and ranks):
+    signs = [sheet.has("image_url"), sheet.has("scientific_name"), bool(ranks)]
+    if sum(signs) < 2 or not (ranks or any(map(sheet.has, _OWN_COLUMNS))):
         return None
     name = sheet["scientific_name"]
     species = name.str.replace(_BINOMIAL, r"\1", regex=True)

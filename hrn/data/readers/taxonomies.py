@@ -21,7 +21,7 @@ from hrn.data.sheets.reading import read_sheet
 from hrn.errors import HrnError, unknown
 from hrn.files import user_path
 from hrn.limits import enforce
-from hrn.taxonomy import Taxonomy, name_key
+from hrn.taxonomy import ROOT, Taxonomy, name_key
 
 LOOKUP_COLUMNS = ["query", "match", "gbif_name"]
 """What `lookup` writes after the levels."""
@@ -105,14 +105,18 @@ def _from_table(table: pd.DataFrame, file: str, levels: list[str]) -> Taxonomy:
         children, parents = table[keys["child"]], table[keys["parent"]]
         if parents.isin(children).any():
             return _from_parents(list(zip(children, parents, strict=True)), file, levels)
-    if not picked and set(LOOKUP_COLUMNS) <= set(table):
+    looked_up = set(LOOKUP_COLUMNS) <= set(table)
+    if looked_up and not picked:
         columns = list(table.columns[: table.columns.get_loc(LOOKUP_COLUMNS[0])])
     columns = columns or infer_levels(table, file, row_per_leaf=True)
     labels = Labels.from_columns(table[columns])
     tree = labels.build_tree(file)
     problems = Problems(file, table.index.to_numpy())
-    labels.match(tree, problems)
+    nodes = labels.match(tree, problems)
     problems.settle()
+    if looked_up:  # A label that was looked up means its row's node, whatever that is called.
+        queries = zip(table[LOOKUP_COLUMNS[0]], nodes.tolist(), strict=True)
+        tree.aliases |= {name_key(query): node for query, node in queries if node != ROOT}
     return tree
 
 

@@ -71,6 +71,18 @@ def test_doubts_are_shown_and_never_guessed(gbif, write, hrn_cli):
     assert Path("tree.csv").read_text() == "mine"
 
 
+def test_labels_follow_a_corrected_row_and_an_odd_rank(gbif, table, labels):
+    crows = json.loads(gbif.pages["/v2/species/match?scientificName=Corvus+corax"])
+    crows["usage"] = {"name": "Corvinae", "rank": "SUBFAMILY"}
+    crows["classification"][3:] = [crows["usage"]]
+    gbif.pages["/v2/species/match?scientificName=Corvinae"] = json.dumps(crows).encode()
+    names = ["Corvus corax", "Corvus coraks", "Corvinae", "Chelonia mydas"]
+    found = lookup(names)
+    found.iloc[1, :5] = found.iloc[0, :5]
+    paths = labels(table("label", *names), taxonomy=read_taxonomy(found), test_fraction=0)
+    assert [path.split(" > ")[-1] for path in paths] == [names[0], names[0], "Corvidae", names[3]]
+
+
 def test_a_kingdom_tells_homonyms_apart(gbif):
     assert lookup(["Oenanthe"], kingdom="Animalia")["family"].tolist() == ["Muscicapidae"]
 
