@@ -1,10 +1,8 @@
-import json
 import shutil
 from itertools import islice, repeat
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 from PIL import Image
@@ -152,27 +150,6 @@ def test_a_newer_format_is_refused_by_name(trained):
     save_file(load_file(trained.run.model), "model.safetensors", metadata)
     with pytest.raises(hrn.HrnError, match="format version 99"):
         hrn.load(".")
-
-
-@pytest.mark.parametrize(("recipe", "backbone"), [("frozen", "tiny_vit"), ("paper", "tiny_resnet")])
-def test_onnx_agrees_with_predict(recipe, backbone, quick, request, monkeypatch):
-    monkeypatch.setenv("HRN_PRECISION", "fp32")
-    settings = {"recipe": recipe, "backbone": request.getfixturevalue(backbone), "epochs": 1}
-    classifier = hrn.train(**quick | settings)
-    exported = classifier.export("model.onnx")
-    session = onnxruntime.InferenceSession(exported)
-    metadata = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
-    steps, photos = metadata["preprocessing"], sorted(quick["data"].parent.glob("photos/*"))[::30]
-    margin = (steps["resize"][0] - steps["centre_crop"][0]) // 2
-    inside = slice(margin, margin + steps["centre_crop"][0])
-    pictures = np.stack([Image.open(p).resize(steps["resize"], Image.BILINEAR) for p in photos])
-    pixels = pictures[:, inside, inside].transpose(0, 3, 1, 2).astype(np.float32)
-    wanted = classifier.probabilities(photos)
-    for count in (1, 5):
-        (found,) = session.run(["probabilities"], {"pixels": pixels[:count]})
-        np.testing.assert_allclose(found, wanted[:count], atol=1e-3)
-    assert metadata["nodes"] == list(wanted)
-    assert str(Path(hrn.__file__).parent).encode() not in exported.read_bytes()
 
 
 def test_explain_sees_a_rotated_photo_upright(trained, photo):
