@@ -30,6 +30,7 @@ def extend(
             metavar="NAME",
         ),
     ] = None,
+    boxes: options.Boxes = None,
     out: Annotated[
         Path | None, Option(help="The run folder (default: a new one in runs/).", metavar="RUN")
     ] = None,

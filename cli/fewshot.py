@@ -19,6 +19,9 @@ def fewshot(
     data: options.Data = None,
     taxonomy: options.Taxonomy = None,
     levels: options.Levels = None,
+    boxes: options.Boxes = None,
+    keep_names: options.KeepNames = None,
+    skip_unreadable: options.SkipUnreadable = None,
     method: Annotated[
         str | None, Option(help="egnn (default), gnn or prototype.", metavar="NAME")
     ] = None,

@@ -11,7 +11,7 @@ import numpy as np
 from hrn.data.collection import Collection
 from hrn.graphs.fewshot.run import fewshot
 from hrn.labelling.extend.graft import NewLeaf, graft
-from hrn.labelling.extend.run import prototype_from_photos
+from hrn.labelling.extend.prototypes import prototype_from_photos
 from hrn.models.model import Model
 
 from .common import arguments, frozen_model, photos, show

@@ -8,9 +8,8 @@ import pandas as pd
 
 from hrn.data.collection import Collection
 from hrn.graphs.class_graph import FROM_ATTRIBUTES
-from hrn.labelling.extend.described import described_prototypes
 from hrn.labelling.extend.graft import NewLeaf, graft
-from hrn.labelling.extend.teacher import own_prototype
+from hrn.labelling.extend.prototypes import described_prototypes, own_prototype
 from hrn.models.model import Model
 
 from .common import arguments, frozen_model, photos, show

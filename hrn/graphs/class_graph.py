@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from sklearn.linear_model import Ridge
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -42,7 +43,7 @@ class Classes(NamedTuple):
     """[C, D] of unit length. Only those of seen leaves are read."""
     seen: Tensor
     """[C] bool."""
-    looks: Tensor | None = None
+    support_means: Tensor | None = None
     """[C, D] the mean direction of a few photos of each leaf, for the few-shot form."""
 
     def descriptions(self) -> Tensor:
@@ -51,9 +52,13 @@ class Classes(NamedTuple):
         return F.normalize(centred, dim=1)
 
     def inputs(self) -> Tensor:
-        """[C, A], or [C, A + D] with `looks`."""
+        """[C, A], or [C, A + D] with `support_means`."""
         descriptions = self.descriptions()
-        return descriptions if self.looks is None else torch.cat([descriptions, self.looks], dim=1)
+        return (
+            descriptions
+            if self.support_means is None
+            else torch.cat([descriptions, self.support_means], dim=1)
+        )
 
 
 class ClassGCN(nn.Module):
@@ -105,11 +110,9 @@ def graph_prototypes(classes: Classes, learns_graph: bool = True) -> Tensor:
 
 def ridge_prototypes(classes: Classes) -> Tensor:
     """[C, D] by ridge regression from the attributes, which knows nothing of the tree."""
-    inputs = classes.inputs()
-    seen = inputs[classes.seen]
-    gram = seen.T @ seen + _RIDGE * torch.eye(seen.shape[1])
-    weights = torch.linalg.solve(gram, seen.T @ classes.prototypes[classes.seen])
-    return F.normalize(inputs @ weights, dim=1)
+    inputs, seen = classes.inputs(), classes.seen
+    ridge = Ridge(_RIDGE, fit_intercept=False).fit(inputs[seen], classes.prototypes[seen])
+    return F.normalize(torch.from_numpy(ridge.predict(inputs)).float(), dim=1)
 
 
 FROM_ATTRIBUTES: dict[str, Callable[[Classes], Tensor]] = {

@@ -5,16 +5,20 @@ V is the number of vertices. Nothing here makes a dense V x V matrix.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hrn.taxonomy import Taxonomy, positions_by_value
+
 Graph = Callable[[Tensor], Tensor]
 """Passes messages: from values Z [V, D] to A Z, for a symmetric matrix A."""
 
+NEIGHBOURS = 10
 _PAIRS_AT_ONCE = 2**24
 
 
@@ -64,16 +68,48 @@ def nearest_edges(points: Tensor, count: int) -> Edges:
     The weights are cosines, clamped at 0. `sparse_graph` of them is `cosine_graph` with top-k rows.
     """
     unit = F.normalize(points.detach(), dim=1)
-    cosines, columns = most_alike(unit, unit, count)
+    cosines, columns = most_similar(unit, unit, count)
     rows = torch.arange(len(unit), device=unit.device).repeat_interleave(columns.shape[1])
     return Edges(torch.stack([rows, columns.flatten()]), cosines.flatten().clamp(min=0))
 
 
-def most_alike(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def most_similar(queries: Tensor, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """[Q, k] twice: each query's largest products with `keys` [K, D], and those keys' positions."""
     blocks = queries.split(max(1, _PAIRS_AT_ONCE // max(1, len(keys))))
     found = [(block @ keys.T).topk(min(count, len(keys)), dim=1) for block in blocks]
     return torch.cat([best.values for best in found]), torch.cat([best.indices for best in found])
+
+
+def photo_graph(tree: Taxonomy, labels: np.ndarray, points: Tensor) -> Graph:
+    """Joins each of `points` [P, D] to the nearest that may share its leaf, without weights."""
+    return input_graph(_photo_edges(tree, labels, points).ends, len(labels))
+
+
+def rebuilt_photo_graph(tree: Taxonomy, labels: np.ndarray, hidden: Tensor) -> Graph:
+    """The largest cosines of each row. In a whole row, other leaves outweigh a photo's own."""
+    return sparse_graph(_photo_edges(tree, labels, hidden), len(labels))
+
+
+def _photo_edges(tree: Taxonomy, labels: np.ndarray, points: Tensor) -> Edges:
+    """From each photo to itself and to its neighbours, weighted by cosine."""
+    unit, ends, weights = F.normalize(points, dim=1), [], []
+    for rows, others in _with_compatible(tree, labels, points.device):
+        cosines, nearest = most_similar(unit[rows], unit[others], NEIGHBOURS + 1)
+        ends.append(torch.stack([rows[:, None].expand_as(nearest), others[nearest]]).flatten(1))
+        weights.append(cosines.flatten().clamp(min=0))
+    return Edges(torch.cat(ends, dim=1), torch.cat(weights))
+
+
+def _with_compatible(
+    tree: Taxonomy, labels: np.ndarray, device: torch.device
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The photos with each label, and all whose label is that one or lies above or under it."""
+    groups = positions_by_value(labels, np.ones(len(labels), bool))
+    nodes = np.array(list(groups))
+    for label, rows in groups.items():
+        related = tree.contains(np.array(label), nodes) | tree.contains(nodes, np.array(label))
+        others = np.concatenate([groups[node] for node in nodes[related]])
+        yield torch.tensor(rows, device=device), torch.tensor(others, device=device)
 
 
 def blended(given: Graph, learned: Graph, share: float) -> Graph:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from hrn import devices
 from hrn.graphs import gcn
 from hrn.models.losses import leaves_under, summed_cross_entropy
 from hrn.models.tree_index import TreeIndex
@@ -71,8 +72,8 @@ def train_gcn(
     `features` [V, F] may be sparse, in the COO layout. `labels` [V] are nodes at any level, or
     `ROOT`. `rebuild` makes a graph of the first layer's outputs. Everything is on one device.
     """
-    torch.manual_seed(seed)
-    network = _Network(features, graph, index, settings).to(features.device)
+    with devices.seeded(seed):
+        network = _Network(features, graph, index, settings).to(features.device)
     layers = [*network.first.parameters(), *network.second.parameters()]
     rate, decay = settings.learning_rate, settings.weight_decay
     optimizer = torch.optim.Adam(layers, rate, weight_decay=decay, fused=True)
@@ -127,6 +128,10 @@ class _Network(nn.Module):
         self.second = _layer(settings.hidden, len(index.leaves))
         self.triple = SoftTriple(settings.hidden, len(index.leaves))
         self._smoothed_times = _smoothed_product(graph, features)
+        # Dropout has its own generator, since the caller runs between the epochs.
+        self._generator = torch.default_generator.clone_state()
+        if not features.is_cpu:
+            self._generator = torch.Generator(features.device).manual_seed(torch.initial_seed())
 
     def hidden(self) -> Tensor:
         """[V, D] ReLU(A0 X W + b), always on the input graph."""
@@ -134,9 +139,7 @@ class _Network(nn.Module):
 
     def loss(self, hidden: Tensor, graph: gcn.Graph, labels: Tensor) -> Tensor:
         index, share = self.index, self.settings.triple_share
-        messages, finish = _second_layer(
-            self.second, graph, _dropout(hidden, self.settings.dropout)
-        )
+        messages, finish = _second_layer(self.second, graph, self._dropout(hidden))
         columns = index.leaf_column[labels]
 
         def entropies(some: Tensor, their_labels: Tensor) -> Tensor:
@@ -146,6 +149,11 @@ class _Network(nn.Module):
         if share:
             loss = loss + share * self._mean(self.triple, hidden, columns, columns >= 0)
         return loss
+
+    def _dropout(self, values: Tensor) -> Tensor:
+        """As `F.dropout`, whose way of drawing the mask is several times slower on a CPU."""
+        share, draws = self.settings.dropout, torch.empty_like(values)
+        return values * draws.uniform_(generator=self._generator).ge_(share).div_(1 - share)
 
     def _mean(
         self, losses: Callable[..., Tensor], values: Tensor, targets: Tensor, mask: Tensor
@@ -184,11 +192,6 @@ def _second_layer(
     if layer.out_features < layer.in_features:
         return graph(hidden @ layer.weight.T), layer.bias.add
     return graph(hidden), layer
-
-
-def _dropout(values: Tensor, share: float) -> Tensor:
-    """As `F.dropout`, whose way of drawing the mask is several times slower on a CPU."""
-    return values * torch.rand_like(values).ge_(share).div_(1 - share)
 
 
 def _blocks(rows: Tensor, leaves: int) -> tuple[Tensor, ...]:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from hrn import progress
 from hrn.fitting.head import HeadFitter
 from hrn.fitting.self_training import fit_whitening
-from hrn.graphs import gcn, photo_graph
+from hrn.graphs import gcn
 from hrn.graphs.learned_graph import GraphSettings, train_gcn
 from hrn.labelling.suspects import Suspects
 from hrn.models.losses import IMPOSSIBLE, leaves_under
@@ -89,8 +89,8 @@ def by_graph(
     # As long as the neck makes them. Weight decay would outweigh what unit vectors teach.
     points = whitening.directions(points).mul_(points.shape[1] ** 0.5).to(photos.device)
     index, labels = TreeIndex(tree).to(photos.device), photos.labels.to(photos.device)
-    graph = photo_graph.input_graph(tree, nodes, points)
-    rebuild = gcn.cosine_graph if dense else partial(photo_graph.rebuilt_graph, tree, nodes)
+    graph = gcn.photo_graph(tree, nodes, points)
+    rebuild = gcn.cosine_graph if dense else partial(gcn.rebuilt_photo_graph, tree, nodes)
     epochs = train_gcn(points, graph, index, labels, settings, photos.config.seed, rebuild)
     (last,) = deque(progress.track(epochs, "Training on the graph", settings.epochs), maxlen=1)
     has_labels, best = whitening.counts.to(photos.device) > 0, []
@@ -116,7 +116,7 @@ def _strangers(photos: HeadFitter) -> Tensor:
     labels, unit = photos.labels.numpy(), F.normalize(photos.pca.points)
     known, strangers = unit[photos.tree.at_leaf(labels)], torch.zeros(len(unit), dtype=torch.bool)
     sample = known[:: len(known) // _MOST_FOR_USUAL + 1]
-    usual = gcn.most_alike(sample, known, 2)[0][:, -1].median()
+    usual = gcn.most_similar(sample, known, 2)[0][:, -1].median()
     for rows, under in coarse_groups(photos.tree, labels):
-        strangers[rows] = gcn.most_alike(unit[rows], unit[under], 1)[0][:, 0] < _STRANGER * usual
+        strangers[rows] = gcn.most_similar(unit[rows], unit[under], 1)[0][:, 0] < _STRANGER * usual
     return strangers

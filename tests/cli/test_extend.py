@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 from pathlib import Path
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 import hrn
@@ -77,6 +79,30 @@ def test_a_test_photo_that_is_learned_from_is_no_longer_scored(old):
     assert hrn.extend(photo, leaf=FIRST, model=old.run).evaluate()["photos"] == 39
 
 
+def test_a_full_disk_leaves_nothing_in_the_way(old, monkeypatch):
+    write = Path.write_bytes
+
+    def filling_up(path, content):
+        write(path, content[:100])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"model\.safetensors"):
+        patch.setattr(Path, "write_bytes", filling_up)
+        hrn.extend(old.shots[FIRST], leaf=FIRST, model=old.run, out="new")
+    assert not contents(Path("new"))
+    assert hrn.extend(old.shots[FIRST], leaf=FIRST, model=old.run, out="new").run.is_finished
+
+
+def test_boxes_are_what_is_learned_and_recorded(old):
+    frame, boxes = old.shots[FIRST][0], [[0, 0, 0.5, 1], [0.5, 0, 0.5, 1]]
+    found = [{"category": "1", "conf": 0.9, "bbox": box} for box in boxes]
+    content = {"images": [{"file": frame, "detections": found}]}
+    Path("boxes.json").write_text(json.dumps(content | {"detection_categories": {"1": "animal"}}))
+    model = hrn.extend(frame, leaf=FIRST, model=old.run, boxes="boxes.json")
+    assert (model.model.exemplars.nodes == model.tree.find(FIRST)).sum() == 2
+    assert list(pd.read_csv(model.run.split)["box_x"].dropna()) == [0, 0.5]
+
+
 def test_attended_photos_are_still_shown_under_their_own_names(old, quick):
     model = hrn.train(**quick | {"data": old.known}, method="cnn2transformer")
     for leaf, shots in old.shots.items():
@@ -97,6 +123,16 @@ def test_a_few_shot_network_teaches(method, old, quick):
         for name in (None, method)
     )
     assert 0.9 < (plain.prototypes * taught.prototypes).sum(dim=1).min() < 1 - 1e-5
+
+
+def test_a_teacher_takes_its_own_backbone_from_among_several(old, quick, tiny_vit):
+    settings = {"backbone": quick["backbone"], "image_size": 224, "device": "cpu", "out": "teacher"}
+    some = old.known.groupby("species").head(3)
+    hrn.fewshot(some, method="prototype", ways=2, queries=2, episodes=2, **settings)
+    both = hrn.train(**quick | {"data": some, "backbone": f"{tiny_vit}+{quick['backbone']}"})
+    before = torch.get_rng_state()
+    assert hrn.extend(old.shots[FIRST], leaf=FIRST, model=both, method="teacher").run.is_finished
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_a_teacher_of_other_features_is_refused(old, quick):

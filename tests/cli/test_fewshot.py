@@ -3,12 +3,14 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 import hrn
 from hrn.runs import Run
 
-SHORT = {"ways": 3, "steps": 3, "episodes": 10, "batch_size": 2, "queries": 4}
+SHORT = {"ways": 3, "episodes": 10, "queries": 4}
+BRIEF = "--steps=3", "--batch-size=2"
 
 
 @pytest.fixture
@@ -20,7 +22,8 @@ def fewshot(hrn_cli, creatures, tiny_resnet):
 
 def test_all_methods_meet_the_same_episodes_of_unseen_leaves(fewshot):
     methods = ("prototype", "gnn", "egnn")
-    results = [json.loads(fewshot("--method", method, "--json").stdout) for method in methods]
+    flags = [("--method", method, *BRIEF * (method != "prototype")) for method in methods]
+    results = [json.loads(fewshot(*own, "--json").stdout) for own in flags]
     assert {result["prototype_accuracy"] for result in results} == {results[0]["accuracy"]}
     for result in results:
         assert 1 / 3 < result["accuracy"] <= 1
@@ -33,24 +36,27 @@ def test_all_methods_meet_the_same_episodes_of_unseen_leaves(fewshot):
 
 
 def test_siblings_get_as_many_ways_as_they_allow(fewshot):
-    result = fewshot("--siblings", "--shots=2", "--labelled=1", "--out=run")
+    result = fewshot("--siblings", "--shots=2", "--labelled=1", "--out=run", *BRIEF)
     assert "at most 2" in result.stderr
     assert "2-way 2-shot" in result.stdout
     assert "prototype" in result.stdout
     assert "already exists" in fewshot("--out=run").stderr
 
 
-def test_conv4_trains_end_to_end_with_an_active_gnn(fewshot):
+def test_conv4_trains_end_to_end_with_an_active_gnn(hrn_cli, creatures):
     flags = "--backbone=conv4", "--method=gnn", "--steps=1", "--batch-size=1", "--episodes=2"
     active = "--ways=2", "--shots=2", "--labelled=1", "--active=learned"
-    assert json.loads(fewshot(*flags, *active, "--json").stdout)["step"] == 1
+    result = hrn_cli("fewshot", "--data", creatures, "--device=cpu", *flags, *active, "--json")
+    assert json.loads(result.stdout)["step"] == 1
 
 
 def test_python_takes_a_table_and_repeats_itself(creatures, tiny_resnet):
     table = pd.read_csv(creatures)
     table["image"] = [creatures.parent / image for image in table["image"]]
     settings = SHORT | {"backbone": tiny_resnet, "image_size": 64, "test_ways": 2, "device": "cpu"}
-    first, second = (hrn.fewshot(table, **settings) for _ in range(2))
+    before = torch.get_rng_state()
+    first, second = (hrn.fewshot(table, **settings, steps=3) for _ in range(2))
+    assert torch.equal(torch.get_rng_state(), before)
     assert first["ways"] == 2
     assert first | {"run": ""} == second | {"run": ""}
     with pytest.raises(hrn.HrnError, match="Did you mean 'shots'"):
@@ -61,13 +67,15 @@ def test_python_takes_a_table_and_repeats_itself(creatures, tiny_resnet):
     ("flags", "message"),
     [
         ("--method=gnnn", "Did you mean 'gnn'"),
-        ("--ways=1", "from 2 up"),
+        ("--ways=1", "--ways should be greater than or equal to 2"),
         ("--ways=5", "need 15 leaves"),
         ("--shots=12", "0 have enough photos"),
         ("--labelled=2", "cannot exceed"),
-        ("--active=learned", "does not apply to egnn"),
+        ("--active=learned", "--active would have no effect"),
         ("--method=gnn --active=learned", "below --shots"),
-        ("--method=gnn --test-ways=2", "does not apply to gnn"),
+        ("--method=gnn --test-ways=2", "--test-ways would have no effect"),
+        ("--method=prototype --layers=2 --steps=9", "--layers, --steps would have no effect"),
+        ("--backbone=conv4", "--image-size would have no effect"),
     ],
 )
 def test_a_mistake_is_one_message_and_leaves_no_run(fewshot, flags, message):

@@ -6,7 +6,7 @@ import torch
 from hrn_evaluation.benchmarks.citation import Citations, selected_topics
 from torch.nn import functional as F
 
-from hrn.graphs import gcn, learned_graph, photo_graph
+from hrn.graphs import gcn, learned_graph
 from hrn.graphs.learned_graph import GraphSettings, train_gcn
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import ROOT, Taxonomy
@@ -82,11 +82,11 @@ def test_the_citation_benchmark_never_reads_a_test_label(problem):
 
 
 def test_photos_are_joined_to_their_nearest_that_may_share_a_leaf(problem, monkeypatch):
-    monkeypatch.setattr(photo_graph, "NEIGHBOURS", 3)
+    monkeypatch.setattr(gcn, "NEIGHBOURS", 3)
     features, labels = problem[0], np.resize(np.arange(ROOT, len(TREE)), SIZE)
     under = TREE.contains(labels[:, None], TREE.leaves)
     cosines = F.normalize(features) @ F.normalize(features).T
     cosines[torch.from_numpy(~(under @ under.T))] = -2
     near = cosines >= cosines.topk(4).values[:, -1:]
-    joined = photo_graph.input_graph(TREE, labels, features)(torch.eye(SIZE)) > 0
+    joined = gcn.photo_graph(TREE, labels, features)(torch.eye(SIZE)) > 0
     assert joined.equal(near | near.T)

@@ -12,6 +12,7 @@ from hrn.graphs.fewshot.episodes import Episodes
 NODE_WIDTH = 128
 INVERSE_TEMPERATURE = 20.0
 """Cosines to prototypes start out multiplied by this."""
+_SIMILARITY_SCALE = 10.0
 
 
 class Task(NamedTuple):
@@ -38,8 +39,8 @@ class FewShotClassifier(nn.Module):
     def forward(self, task: Task) -> Prediction:
         raise NotImplementedError
 
-    def loss(self, verdict: Prediction, episodes: Episodes) -> Tensor:
-        return F.cross_entropy(verdict.logits.mT, episodes.query_classes)
+    def loss(self, prediction: Prediction, episodes: Episodes) -> Tensor:
+        return F.cross_entropy(prediction.logits.mT, episodes.query_classes)
 
 
 class Prototype(FewShotClassifier):
@@ -47,12 +48,14 @@ class Prototype(FewShotClassifier):
 
     def __init__(self) -> None:
         super().__init__()
-        self.log_sharpness = nn.Parameter(torch.tensor(INVERSE_TEMPERATURE).log())
+        self.log_inverse_temperature = nn.Parameter(torch.tensor(INVERSE_TEMPERATURE).log())
 
     def forward(self, task: Task) -> Prediction:
         points, supports = F.normalize(task.points, dim=2), task.labels.shape[1]
         prototypes = F.normalize(task.labels.mT @ points[:, :supports], dim=2)
-        return Prediction(self.log_sharpness.exp() * points[:, supports:] @ prototypes.mT, [])
+        return Prediction(
+            self.log_inverse_temperature.exp() * points[:, supports:] @ prototypes.mT, []
+        )
 
 
 def entry(width: int) -> nn.Module:
@@ -109,3 +112,61 @@ class PairNetwork(nn.Module):
 def diagonal(nodes: Tensor) -> Tensor:
     """[n, n] bool, for graphs whose `nodes` are [G, n, ...]."""
     return torch.eye(nodes.shape[1], dtype=torch.bool, device=nodes.device)
+
+
+class ColdStart(nn.Module):
+    """The papers' form, in which the graph is on its own. `points` are [G, n, D]."""
+
+    def bias(self, layer: int, points: Tensor) -> Tensor | float:
+        """What is added to the pair network's [G, n, n]."""
+        return 0.0
+
+    def propagate(self, layer: int, points: Tensor, edges: Tensor) -> Tensor:
+        return points
+
+    def decide(self, points: Tensor, labels: Tensor, logits: Tensor) -> Tensor:
+        """The final [G, Q, N], from the graph's own `logits`."""
+        return logits
+
+
+class HeadStart(ColdStart):
+    """Starts a graph method from the prototype solution, which neither paper does.
+
+    A few dozen training classes are too few to learn a similarity from scratch. So the encoded
+    photos travel beside the graph's nodes: their cosines bias each layer's edges, they are
+    propagated along those edges, and the answer adds the graph's logits to their prototypes'. The
+    last two start at a weight of 0, so an untrained network answers exactly as `Prototype` does.
+    """
+
+    def __init__(self, layers: int) -> None:
+        super().__init__()
+
+        def scalars(value: float) -> nn.ParameterList:
+            return nn.ParameterList(torch.tensor(value) for _ in range(layers))
+
+        self.edge_scale, self.propagation_scale = scalars(1.0), scalars(1.0)
+        self.propagation_rate = scalars(0.0)
+        self.share = nn.Parameter(torch.tensor(0.0))
+        self.prototype = Prototype()
+
+    def bias(self, layer: int, points: Tensor) -> Tensor:
+        return self.edge_scale[layer] * _centred_cosines(points)
+
+    def propagate(self, layer: int, points: Tensor, edges: Tensor) -> Tensor:
+        """Move each point towards the nearest of those that `edges` [G, n, n] tie it to."""
+        ties = edges.clamp(min=1e-9).log() + self.propagation_scale[layer] * _centred_cosines(
+            points
+        )
+        weights = ties.masked_fill(diagonal(points), -torch.inf).softmax(dim=2)
+        unit = F.normalize(points, dim=2)
+        return unit + self.propagation_rate[layer] * weights @ unit
+
+    def decide(self, points: Tensor, labels: Tensor, logits: Tensor) -> Tensor:
+        return self.prototype(Task(points, labels)).logits + self.share * logits
+
+
+def _centred_cosines(points: Tensor) -> Tensor:
+    """[G, n, n] cosines, less the graph's mean one, as siblings are all somewhat alike."""
+    unit = F.normalize(points, dim=2)
+    cosines = unit @ unit.mT
+    return _SIMILARITY_SCALE * (cosines - cosines.mean(dim=(1, 2), keepdim=True))

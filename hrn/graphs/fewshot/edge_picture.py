@@ -11,8 +11,7 @@ from hrn.data.collection import Collection
 from hrn.fitting.loop import Source
 from hrn.graphs.fewshot.classifiers import diagonal
 from hrn.graphs.fewshot.episodes import Episodes
-from hrn.graphs.fewshot.episodic import encode
-from hrn.graphs.fewshot.learner import Learner
+from hrn.graphs.fewshot.learner import Learner, encode
 from hrn.reports.figure import Panel, side_by_side, stacked
 from hrn.reports.plots import BLUE, GREY, ORANGE
 
@@ -28,7 +27,7 @@ def edge_picture(
     """The classes, then the first graph of `episode`, whose nodes are sorted by class."""
     points, encoded = encode(learner, source, episode)
     points = points[encoded.rows]
-    edges = learner.reasoner(learner.task(points, encoded)).edges
+    edges = learner.classifier(learner.task(points, encoded)).edges
     count = edges[0].shape[1] if edges else points.shape[1]
     unit, classes = F.normalize(points[0, :count], dim=1), episode.classes[0, :count]
     shown, order = collection.select(episode.rows[0, :count].numpy()), classes.argsort(stable=True)

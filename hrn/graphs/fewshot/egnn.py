@@ -9,8 +9,10 @@ from torch.nn import functional as F
 
 from hrn.graphs.fewshot.classifiers import (
     NODE_WIDTH,
+    ColdStart,
     Dense,
     FewShotClassifier,
+    HeadStart,
     PairNetwork,
     Prediction,
     Task,
@@ -20,7 +22,6 @@ from hrn.graphs.fewshot.classifiers import (
 )
 from hrn.graphs.fewshot.config import FewShotConfig
 from hrn.graphs.fewshot.episodes import Episodes
-from hrn.graphs.fewshot.head_start import start
 from hrn.models.losses import masked_mean
 
 _HIDDEN = 96
@@ -42,7 +43,7 @@ class EGNN(FewShotClassifier):
             for inputs, dropout in zip(widths, dropouts, strict=True)
         )
         self.pairs = nn.ModuleList(PairNetwork(_HIDDEN, dropout) for dropout in dropouts)
-        self.start = start(config.layers, config.head_start)
+        self.start = HeadStart(config.layers) if config.head_start else ColdStart()
 
     def forward(self, task: Task) -> Prediction:
         episodes, supports, ways = task.labels.shape
@@ -55,18 +56,18 @@ class EGNN(FewShotClassifier):
             messages = F.normalize(edges, p=1, dim=3) @ nodes[:, None]
             nodes = update(torch.cat([nodes, *messages.unbind(1)], dim=2))
             edges = next_edges(edges, (pair(nodes) + self.start.bias(layer, points)).sigmoid())
-            points = self.start.drift(layer, points, edges[:, 0])
+            points = self.start.propagate(layer, points, edges[:, 0])
             history.append(edges[:, 0])
         logits = self.start.decide(points, labels, vote(edges[:, 0], labels))
         return Prediction(logits.reshape(episodes, -1, ways), history)
 
-    def loss(self, verdict: Prediction, episodes: Episodes) -> Tensor:
+    def loss(self, prediction: Prediction, episodes: Episodes) -> Tensor:
         """The edge loss. A head start has a say in the answer, so that is judged as well."""
         supports = episodes.labels.shape[1]
         classes = self._as_graphs(episodes.classes, supports)
-        losses = [edge_loss(edges, classes, supports) for edges in verdict.edges]
+        losses = [edge_loss(edges, classes, supports) for edges in prediction.edges]
         on_edges = torch.stack([loss / 2 for loss in losses[:-1]] + losses[-1:]).mean()
-        return on_edges + super().loss(verdict, episodes) if self.head_start else on_edges
+        return on_edges + super().loss(prediction, episodes) if self.head_start else on_edges
 
     def _as_graphs(self, values: Tensor, supports: int) -> Tensor:
         return values if self.transductive else graph_per_query(values, supports)

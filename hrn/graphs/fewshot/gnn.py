@@ -7,8 +7,10 @@ from torch.nn import functional as F
 from hrn.errors import HrnError
 from hrn.graphs.fewshot.classifiers import (
     NODE_WIDTH,
+    ColdStart,
     Dense,
     FewShotClassifier,
+    HeadStart,
     PairNetwork,
     Prediction,
     Task,
@@ -17,7 +19,6 @@ from hrn.graphs.fewshot.classifiers import (
     graph_per_query,
 )
 from hrn.graphs.fewshot.config import FewShotConfig
-from hrn.graphs.fewshot.head_start import start
 
 _GROWTH = 48
 
@@ -33,8 +34,10 @@ class GNN(FewShotClassifier):
         self.pairs = nn.ModuleList(map(PairNetwork, widths))
         self.blocks = nn.ModuleList(Dense(2 * inputs, _GROWTH) for inputs in widths[:-1])
         self.readout = nn.Linear(2 * widths[-1], config.ways)
-        self.asker = Asker(widths[1], config.active == "learned") if config.active else None
-        self.start = start(config.layers, config.head_start)
+        self.selector = (
+            ActiveSelector(widths[1], config.active == "learned") if config.active else None
+        )
+        self.start = HeadStart(config.layers) if config.head_start else ColdStart()
 
     def forward(self, task: Task) -> Prediction:
         episodes, supports, ways = task.labels.shape
@@ -46,13 +49,13 @@ class GNN(FewShotClassifier):
         labels = task.labels.repeat_interleave(queries, dim=0)
         nodes, edges = torch.cat([embedded, F.pad(labels, (0, 0, 0, 1))], dim=2), []
         for layer, pair in enumerate(self.pairs):
-            if layer == 1 and self.asker is not None and task.oracle is not None:
-                told = self.asker(nodes, labels) * task.oracle.repeat_interleave(queries, dim=0)
+            if layer == 1 and self.selector is not None and task.oracle is not None:
+                told = self.selector(nodes, labels) * task.oracle.repeat_interleave(queries, dim=0)
                 field = NODE_WIDTH, nodes.shape[2] - NODE_WIDTH - ways
                 nodes, labels = nodes + F.pad(told, (*field, 0, 1)), labels + told
             scores = pair(nodes) + self.start.bias(layer, points)
             edges.append(scores.masked_fill(diagonal(nodes), -torch.inf).softmax(dim=2))
-            points = self.start.drift(layer, points, edges[-1])
+            points = self.start.propagate(layer, points, edges[-1])
             gathered = torch.cat([nodes, edges[-1] @ nodes], dim=2)
             if layer < len(self.blocks):
                 nodes = torch.cat([nodes, self.blocks[layer](gathered)], dim=2)
@@ -60,7 +63,7 @@ class GNN(FewShotClassifier):
         return Prediction(logits.reshape(episodes, queries, ways), edges)
 
 
-class Asker(nn.Module):
+class ActiveSelector(nn.Module):
     """Picks the one hidden support whose label is revealed, as the authors' code does."""
 
     def __init__(self, width: int, learned: bool) -> None:

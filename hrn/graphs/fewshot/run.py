@@ -1,6 +1,6 @@
 """`hrn.fewshot`: train on episodes of some leaves, and test on leaves that training never saw."""
 
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from hrn import devices
-from hrn.config import Config
+from hrn.config import Config, flag
 from hrn.data.collection import Collection
 from hrn.data.read import Data
+from hrn.encoders.backbone import Backbone
 from hrn.encoders.embedding import embed
-from hrn.errors import unknown
-from hrn.files import replacing, user_path, write_json
+from hrn.encoders.encoder import Encoder
+from hrn.errors import HrnError, unknown
+from hrn.files import all_or_none, replacing, user_path, write_json
 from hrn.fitting.loop import FeatureSource, Source
 from hrn.fitting.self_training import fit_whitening
 from hrn.fitting.whitening import PCA, shape_neck
@@ -26,18 +28,32 @@ from hrn.graphs.fewshot.episodes import (
     split_leaves,
     split_parents,
 )
-from hrn.graphs.fewshot.episodic import score, train_episodes
-from hrn.graphs.fewshot.learner import CONV4_VIEW, FILE_NAME, Features, Learner, save_learner
+from hrn.graphs.fewshot.learner import (
+    CONV4_VIEW,
+    FILE_NAME,
+    Features,
+    Learner,
+    save_learner,
+    score,
+    train_episodes,
+)
 from hrn.images.augmentation import paper_augmentation
 from hrn.models.head import Neck
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.progress import log
 from hrn.runs import Run, refuse_existing
 from hrn.taxonomy import Taxonomy
-from hrn.training.setup import pretrained_encoder, read_photos, resolve, without_objects
+from hrn.training.setup import (
+    pretrained_encoder,
+    read_photos,
+    refuse_ignored,
+    resolve,
+    without_objects,
+)
 from hrn.training.sources import PhotoSource
 
-_SHARED_WITH_TRAIN = ("dataset", "data", "taxonomy", "levels", "backbone", "image_size", "seed")
+_READING = ("dataset", "data", "taxonomy", "levels", "boxes", "keep_names", "skip_unreadable")
+_SHARED_WITH_TRAIN = (*_READING, "backbone", "image_size", "seed")
 
 
 def fewshot(
@@ -51,44 +67,53 @@ def fewshot(
     if out is not None:
         refuse_existing(user_path(out))
     settings, in_memory = without_objects(settings | {"data": data})
-    config, shared = _sort_settings(settings)
-    # Classes are held out and not photos, so the data's own split has no part to play.
-    whole = {} if "dataset" in shared else {"test_fraction": 0.0}
-    common, device = resolve(**shared, **whole, recipe="frozen")
-    if common.backbone == CONV4 and "image_size" in shared:
-        log.warning(f"--image-size does not apply: Conv-4 takes {CONV4_VIEW.size} px.")
+    config, common, device = _resolve(settings)
     collection = _leaf_photos(read_photos(common, **in_memory))
     config, split = _deal(collection, config, common.seed)
     train, val = (Sampler(collection.nodes, pools, config.shape()) for pools in split[:2])
     test = Sampler(collection.nodes, split.test, config.shape(testing=True))
-    with devices.explaining_memory():
-        learner, source = _untrained(collection, split, config, common, device)
+    encoder = None if settings.get("backbone") == CONV4 else pretrained_encoder(common, device)
+    with devices.explaining_memory(), devices.seeded(common.seed, device):
+        learner, source = _untrained(collection, split, config, encoder, device)
         kept = train_episodes(learner, source, train, val, common.seed)
         # Test episodes have their own stream, so that every method meets the same ones.
         rng = np.random.default_rng([common.seed, 1])
-        exams = [test.draw(config.episodes, rng, uneven) for uneven in (False, True)]
-        even, uneven = (score(learner, source, exam).summary() for exam in exams)
-        picture = edge_picture(learner, source, exams[0].part(slice(1)), collection)
+        tests = [test.draw(config.episodes, rng, uneven) for uneven in (False, True)]
+        even, uneven = (score(learner, source, drawn).summary() for drawn in tests)
+        picture = edge_picture(learner, source, tests[0].part(slice(1)), collection)
     metrics = even | {"uneven": uneven, "method": config.method, **test.shape._asdict()}
     metrics |= {"episodes": config.episodes, "step": kept, "data": collection.name}
     metrics |= {"classes": _class_names(collection.tree, split)}
     run = Run.create(out, f"fewshot-{config.method}")
-    write_json(run.config, {n: getattr(common, n) for n in _SHARED_WITH_TRAIN} | asdict(config))
-    save_learner(learner, run.folder / FILE_NAME)
-    with replacing(run.folder / "edges.png") as partial:
-        picture.save(partial, compress_level=1)
-    write_json(run.metrics, metrics)
+    with all_or_none(run.folder):
+        shared = {name: getattr(common, name) for name in _SHARED_WITH_TRAIN}
+        conv4 = {} if encoder else {"backbone": CONV4, "image_size": CONV4_VIEW.size}
+        write_json(run.config, shared | conv4 | config.to_dict())
+        save_learner(learner, run.folder / FILE_NAME)
+        with replacing(run.folder / "edges.png") as partial:
+            picture.save(partial, compress_level=1)
+        write_json(run.metrics, metrics)
     log.info(f"Saved the network and a picture of its edges in {run.folder}.")
     return metrics | {"run": str(run.folder)}
 
 
-def _sort_settings(settings: dict[str, Any]) -> tuple[FewShotConfig, dict[str, Any]]:
-    """The few-shot settings, and those shared with `train`."""
+def _resolve(settings: dict[str, Any]) -> tuple[FewShotConfig, Config, torch.device]:
+    """The few-shot settings, and those shared with `train`. One without effect is an error."""
     own = [field.name for field in fields(FewShotConfig)]
     for name in settings.keys() - (known := [*own, *_SHARED_WITH_TRAIN, "device"]):
         raise unknown("setting", name, known)
     config = FewShotConfig(**{name: value for name, value in settings.items() if name in own})
-    return config, {name: value for name, value in settings.items() if name not in own}
+    shared = {name: value for name, value in settings.items() if name not in own}
+    if end_to_end := shared.get("backbone") == CONV4:
+        del shared["backbone"]
+    if ignored := [name for name in config.ignored(end_to_end) if name in settings]:
+        raise HrnError(
+            f"{', '.join(map(flag, ignored))} would have no effect with --method {config.method} "
+            "on this backbone. Leave it out."
+        )
+    refuse_ignored(shared := shared | {"recipe": "frozen"})
+    # Classes are held out and not photos, so the data's own split has no part to play.
+    return config, *resolve(**shared, test_fraction=None if "dataset" in shared else 0.0)
 
 
 def _leaf_photos(collection: Collection) -> Collection:
@@ -121,20 +146,17 @@ def _untrained(
     collection: Collection,
     split: ClassSplit,
     config: FewShotConfig,
-    common: Config,
+    encoder: Encoder[Backbone] | None,
     device: torch.device,
 ) -> tuple[Learner, Source]:
-    """A network with its inputs. Only the training classes shape its neck."""
-    if common.backbone == CONV4:
-        torch.manual_seed(common.seed)
+    """A network and its inputs; without `encoder`, Conv-4. Only training classes shape a neck."""
+    if encoder is None:
         source = PhotoSource(collection.photos, CONV4_VIEW, paper_augmentation, device)
         return Learner(config, None).to(device), source
-    encoder = pretrained_encoder(common, device)
     features = embed(encoder, collection.photos)
     if config.method == "prototype":
         config = replace(config, steps=0)  # on fixed features it has nothing to learn
-    torch.manual_seed(common.seed)
-    learner = Learner(config, Features.of(encoder.backbones[0])._replace(width=encoder.width))
+    learner = Learner(config, Features.of(encoder))
     seen = torch.from_numpy(np.isin(collection.nodes, np.concatenate(split.train)))
     pca, leaves = PCA.of(features[seen]), torch.from_numpy(collection.nodes)[seen]
     whitening = fit_whitening(collection.tree, pca.points, PseudoLabels.as_given(leaves))

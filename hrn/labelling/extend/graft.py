@@ -4,7 +4,8 @@ Every way of adding a leaf ends here, with a prototype for it. Its weights are f
 the one training loop, so any method of any recipe can be extended.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,10 @@ from hrn import devices
 from hrn.config import Optimisation
 from hrn.fitting.fit import EXEMPLARS_PER_LEAF
 from hrn.fitting.loop import FeatureSource, train_epochs
-from hrn.labelling.extend.anchors import anchors_of
-from hrn.labelling.extend.inheritance import Inheritance, renumbering
 from hrn.models.calibration import Calibration
 from hrn.models.head import Head, Neck, new_head
 from hrn.models.losses import IMPOSSIBLE
+from hrn.models.method import NO_PHOTO, Attending, References
 from hrn.models.model import Exemplars, Model
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import ROOT, NodePath, Taxonomy
@@ -30,12 +30,14 @@ _RATE = 2e-3
 _STEPS = 40
 _STEPS_WITHOUT_NECK = 150
 """On features that are not whitened, the nearest prototype is a poorer start."""
-_MOST_PROBES = 1024
-_REACH = 5
-"""How far the logarithm of the inverse_temperature, and the unlisted leaves' logit, may move."""
-
-
+_MOST_HARD_CASES = 1024
+_BOUND = 5
+"""How far the logarithm of the temperature, and the unlisted leaves' logit, may move."""
 _BORROWED = 8
+"""The deviations of other leaves' exemplars that each leaf is given."""
+
+Places = tuple[Tensor, ...]
+"""An index that picks the old tensor out of the new one."""
 
 
 class ReplayBuffer(NamedTuple):
@@ -88,6 +90,21 @@ def grown_tree(tree: Taxonomy, paths: Sequence[NodePath]) -> Taxonomy:
     return Taxonomy(tree.levels, [*tree.paths, *paths])
 
 
+def renumbering(old: Taxonomy, new: Taxonomy) -> Tensor:
+    """[N] where each node of `old` is in `new`."""
+    return torch.tensor([new.index(path) for path in old.paths])
+
+
+def anchors_of(model: Model) -> References:
+    """The training photos that `model` attends to, on the CPU. Most methods have none."""
+    method = model.head.method
+    if not isinstance(method, Attending):
+        nothing = torch.zeros(0, dtype=torch.int64)
+        return References(torch.zeros(0, method.width), nothing, nothing)
+    references = method.references()
+    return References(*(field[references.photos != NO_PHOTO].cpu() for field in references))
+
+
 def prototypes_in(tree: Taxonomy, model: Model) -> Tensor:
     """[N, D] `model`'s prototypes, by the nodes of a grown `tree`; 0 where it has none."""
     known = model.calibration.prototypes.cpu()
@@ -121,7 +138,7 @@ def graft(model: Model, leaves: Sequence[NewLeaf]) -> Model:
         buffer = replay(tree, prototypes, points, owners, len(anchors.leaves) + len(fresh_nodes))
         encoder, head = new_head(tree, model.encoder, model.config)
         _fit(head.eval(), tree, model, buffer)
-        matched = _matching(model, head, moved)
+        matched = _matched_calibration(model, head, moved)
     state = model.calibration.state_dict() | matched | {"prototypes": prototypes}
     return Model(tree, model.config, encoder, head, Calibration.from_state(state), exemplars)
 
@@ -129,31 +146,31 @@ def graft(model: Model, leaves: Sequence[NewLeaf]) -> Model:
 def _fit(head: Head, tree: Taxonomy, old: Model, buffer: ReplayBuffer) -> None:
     """Learn the new nodes' weights. The old ones stay: they saw photos that the buffer lacks."""
     source = FeatureSource(buffer.points, old.device)
-    inheritance = Inheritance(head, old.head, tree, old.tree)
-    inheritance.pass_on()  # a method may start from what its hidden layers make of the points
+    transfer = WeightTransfer(head, old.head, tree, old.tree)
+    transfer.copy()  # a method may start from what its hidden layers make of the points
     with torch.no_grad():
         head.method.prepare(source.__getitem__, buffer.targets)
     rows = torch.arange(len(buffer.points))
     steps = _STEPS if isinstance(head.neck, Neck) else _STEPS_WITHOUT_NECK
     schedule = Optimisation(seed=old.config.seed, steps=steps, learning_rate=_RATE)
     neck, head.neck = head.neck, nn.Identity()  # the points have passed it already
-    with inheritance.held():
+    with transfer.frozen():
         train_epochs(head, source, rows, buffer.targets, schedule)
     head.neck = neck
 
 
 @torch.no_grad()
-def _matching(model: Model, head: Head, moved: Tensor) -> dict[str, Tensor]:
+def _matched_calibration(model: Model, head: Head, moved: Tensor) -> dict[str, Tensor]:
     """The calibration under which `head` is as sure about the old nodes as `model` was.
 
     No held-out photo is at hand, so the two are compared on hard cases that are made up.
     """
     old, index = model.calibration, model.head.method.index
-    probes = _hard_cases(model)
-    before, after = (some.method.evidence(some(probes)) for some in (model.head, head))
+    cases = _hard_cases(model)
+    before, after = (some.method.evidence(some(cases)) for some in (model.head, head))
     is_inner, complete = torch.from_numpy(~model.tree.is_leaf), bool(old.unlisted <= IMPOSSIBLE)
 
-    def habits(logits: Tensor) -> Tensor:
+    def confidence(logits: Tensor) -> Tensor:
         """The mean share of the likeliest node, and of all inner nodes."""
         shares = logits.double().softmax(dim=1)
         return torch.stack([shares.amax(dim=1).mean(), shares[:, is_inner].sum(dim=1).mean()])
@@ -166,23 +183,84 @@ def _matching(model: Model, head: Head, moved: Tensor) -> dict[str, Tensor]:
             "unlisted": unlisted,
         }
 
-    wanted = habits(old.logits(index, before).cpu())
+    wanted = confidence(old.logits(index, before).cpu())
     evidence = old.among_siblings(index, after[:, moved]).cpu().double()
 
     def mismatch(free: np.ndarray) -> np.ndarray:
         inverse_temperature, unlisted = settings(free).values()
         # The second half keeps a setting where it was if nothing speaks for a change.
         return np.append(
-            habits(inverse_temperature * evidence + unlisted * is_inner) - wanted, 1e-3 * free
+            confidence(inverse_temperature * evidence + unlisted * is_inner) - wanted, 1e-3 * free
         )
 
-    return settings(least_squares(mismatch, np.zeros(2), bounds=(-_REACH, _REACH)).x)
+    return settings(least_squares(mismatch, np.zeros(2), bounds=(-_BOUND, _BOUND)).x)
 
 
 def _hard_cases(model: Model) -> Tensor:
-    """[T, F] features, each up to halfway from an exemplar to the likest one of another leaf."""
-    rows = torch.randperm(len(model.exemplars.nodes))[:_MOST_PROBES]
+    """[T, F] features, each up to halfway from an exemplar to the nearest of another leaf."""
+    rows = torch.randperm(len(model.exemplars.nodes))[:_MOST_HARD_CASES]
     features, leaves = model.exemplars.features[rows].float(), model.exemplars.nodes[rows]
     unit = F.normalize(after_neck(model, features), dim=1)
     rivals = (unit @ unit.T).masked_fill(leaves[:, None] == leaves, -2).argmax(dim=1)
     return features.lerp(features[rivals], torch.rand(len(rows), 1) / 2).to(model.device)
+
+
+class WeightTransfer:
+    """Copies the weights of `old` into `head`, whose tree has grown, whatever their method.
+
+    A dimension that has grown runs over the nodes, the leaves or one level; its two sizes tell
+    which. A tensor of unclear layout is left to be learned.
+    """
+
+    def __init__(self, head: Head, old: Head, tree: Taxonomy, old_tree: Taxonomy) -> None:
+        self._own, self._old = head.state_dict(keep_vars=True), old.state_dict()
+        moves, self._places = _moves(old_tree, tree), {}
+        for name, tensor in self._own.items():
+            before = self._old[name].shape
+            # A buffer that has grown holds no weights but data, which `prepare` fills in.
+            places = _places(before, tensor.shape, moves if tensor.requires_grad else {})
+            if places is not None:
+                self._places[name] = tuple(index.to(tensor.device) for index in places)
+
+    @torch.no_grad()
+    def copy(self) -> None:
+        for name, places in self._places.items():
+            self._own[name][places] = self._old[name]
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Copy the weights, and let training in this block change only the others."""
+        self.copy()
+        with ExitStack() as hooks:
+            for name, places in self._places.items():
+                if (tensor := self._own[name]).requires_grad:
+                    free = torch.ones_like(tensor)
+                    free[places] = 0
+                    hooks.enter_context(tensor.register_hook(free.mul))
+            yield
+        self.copy()  # weight decay and batch norm's statistics need no gradient
+
+
+def _moves(old: Taxonomy, new: Taxonomy) -> dict[tuple[int, int], Tensor]:
+    """Where the old entries go, by a dimension's old and new size. Ambiguous sizes are left out."""
+    moved = renumbering(old, new)
+    leaves = torch.searchsorted(torch.from_numpy(new.leaves), moved[old.leaves])
+    options = [(len(new), moved), (len(new.leaves), leaves)]
+    for before, after, size in zip(old.slices, new.slices, new.sizes, strict=True):
+        options.append((size, moved[before] - after.start))
+    moves = {(len(move), size): move for size, move in options}
+    unclear = {(len(m), size) for size, m in options if not m.equal(moves[len(m), size])}
+    return {sizes: move for sizes, move in moves.items() if sizes not in unclear}
+
+
+def _places(
+    old: torch.Size, new: torch.Size, moves: dict[tuple[int, int], Tensor]
+) -> Places | None:
+    if old == new:
+        return ()
+    axes = []
+    for before, after in zip(old, new, strict=True):
+        if before != after and (before, after) not in moves:
+            return None
+        axes.append(torch.arange(before) if before == after else moves[before, after])
+    return torch.meshgrid(*axes, indexing="ij")

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from hrn import devices
-from hrn.data.collection import Collection
+from hrn.data.collection import BOX_COLUMNS, Collection
 from hrn.data.samples import Photos, list_samples
 from hrn.data.sheets.reading import read_sheet
 from hrn.data.sheets.writing import write_csv
@@ -20,13 +20,12 @@ from hrn.images.photo import Photo
 from hrn.inference.assessment import assess
 from hrn.inference.classifier import Classifier, load
 from hrn.inference.saved_split import split_table
-from hrn.labelling.extend.anchors import carry_thumbnails
-from hrn.labelling.extend.described import described_prototypes
-from hrn.labelling.extend.graft import NewLeaf, graft
-from hrn.labelling.extend.teacher import find_teacher, own_prototype, taught_prototype
+from hrn.labelling.extend.graft import NewLeaf, anchors_of, graft
+from hrn.labelling.extend.prototypes import described_prototypes, prototype_from_photos
 from hrn.models.model import Model
 from hrn.models.model_file import save_model
 from hrn.progress import log
+from hrn.reports.attended import read_thumbnails, save_thumbnails
 from hrn.runs import Run, read_json, refuse_existing
 from hrn.taxonomy import SEPARATOR, NodePath, Taxonomy
 
@@ -40,6 +39,7 @@ def extend(
     model: str | Path | Classifier | None = None,
     attributes: str | Path | pd.DataFrame | None = None,
     method: str | Path | None = None,
+    boxes: str | Path | None = None,
     out: str | Path | None = None,
     device: str | None = None,
 ) -> Classifier:
@@ -51,7 +51,7 @@ def extend(
     """
     if out is not None:
         refuse_existing(user_path(out))
-    shown = _distinct(photos)
+    shown = _distinct(photos, boxes)
     method = _checked_method(method, bool(shown), attributes is not None)
     old = model if isinstance(model, Classifier) else load(model, device)
     path = new_path(old.tree, leaf if isinstance(leaf, str) else SEPARATOR.join(leaf))
@@ -70,12 +70,6 @@ def extend(
     run = _save(grown, _collection(grown.tree, path, shown), old, out)
     log.info(f"Saved the run in {run.folder}.")
     return Classifier(grown, Run(run.folder.absolute()))
-
-
-def prototype_from_photos(model: Model, features: Tensor, method: str) -> Tensor:
-    if method == "prototype":
-        return own_prototype(model, features)
-    return taught_prototype(model, features, find_teacher(method, model))
 
 
 def new_path(tree: Taxonomy, leaf: str) -> NodePath:
@@ -112,8 +106,11 @@ def _announce(tree: Taxonomy, parent: NodePath) -> None:
     log.warning(f"'{SEPARATOR.join(parent)}' is a new {tree.levels[level]}.{hint}")
 
 
-def _distinct(photos: Photos) -> list[Photo]:
-    return list({one.photo.fingerprint(): one.photo for one in list_samples(photos)}.values())
+def _distinct(photos: Photos, boxes: str | Path | None) -> list[Photo]:
+    found = {sample.photo.fingerprint(): sample.photo for sample in list_samples(photos, boxes)}
+    if boxes is not None and not found:
+        raise HrnError("--boxes would have no effect without photos. Leave it out.")
+    return list(found.values())
 
 
 def _checked_method(method: str | Path | None, has_photos: bool, has_attributes: bool) -> str:
@@ -133,9 +130,9 @@ def _checked_method(method: str | Path | None, has_photos: bool, has_attributes:
 def _collection(tree: Taxonomy, path: NodePath, photos: list[Photo]) -> Collection:
     sources = pd.Series([photo.source for photo in photos], dtype=object)
     sources = sources.map(lambda s: str(s.absolute()) if isinstance(s, Path) else s)
-    table = pd.DataFrame({"image": sources, "source": sources})
-    labelled = table.assign(node=tree.index(path), split="train", degraded=False)
-    return Collection(tree, labelled, path[-1])
+    boxes = pd.DataFrame([photo.box or [np.nan] * 4 for photo in photos], columns=BOX_COLUMNS)
+    table = boxes.assign(image=sources, source=sources, split="train", degraded=False)
+    return Collection(tree, table.assign(node=tree.index(path)), path[-1])
 
 
 def _save(model: Model, learned: Collection, before: Classifier, out: str | Path | None) -> Run:
@@ -156,6 +153,23 @@ def _save(model: Model, learned: Collection, before: Classifier, out: str | Path
             write_csv([split], run.split)
         # Nothing is scored, as the old photos may be gone. `evaluate` scores them if they are not.
         write_json(run.metrics, assess(model, learned.split("test")).metrics | {"data": name})
-        carry_thumbnails(before, model, learned, run)
+        _carry_thumbnails(before, model, learned, run)
         save_model(model, run.model)  # last, as this file marks the run as finished
     return run
+
+
+def _carry_thumbnails(old: Classifier, model: Model, learned: Collection, run: Run) -> None:
+    """Write `model`'s thumbnails, from those of the `old` run and the newly `learned` photos.
+
+    An extended model numbers its photos anew: first the old anchors, then the new leaf's photos.
+    """
+    anchors = anchors_of(old.model)
+    if not len(anchors.photos):
+        return
+    if not (found := read_thumbnails(old.run, anchors, anchors.photos.tolist())):
+        return
+    for name, picture in zip(*found, strict=True):
+        picture.filename = name  # type: ignore[attr-defined]
+    earlier = pd.DataFrame({"source": pd.Series(found[1], dtype=object), "degraded": False})
+    table = pd.concat([earlier, learned.table], ignore_index=True)
+    save_thumbnails(model, Collection(model.tree, table, learned.name), run)

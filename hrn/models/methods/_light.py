@@ -1,16 +1,17 @@
-"""The baselines' layers outside the paper recipe, where they get the start that HRN's get.
+"""The baselines' hidden layers. Outside the paper recipe they get the start that HRN's get.
 
-A hidden layer is as wide as the features and at first passes them on, and the last layers begin
-by picking the nearest prototype. A comparison then shows the methods, and not who starts better.
-The neck and its noise take the place of batch normalisation and dropout.
+There a hidden layer is as wide as the features and at first passes them on, and the last layers
+begin by picking the nearest prototype. A comparison then shows the methods, and not who starts
+better. The neck and its noise take the place of batch normalisation and dropout.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from hrn.models.method import Method
 from hrn.models.methods.hrn import KNEE
 from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
 from hrn.models.pseudo_labels import PseudoLabels
@@ -29,6 +30,19 @@ class LightLayer(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.activation(self.linear(inputs) - KNEE) + KNEE
+
+
+def hidden_layers(
+    method: Method,
+    paper_width: int,
+    paper_layer: Callable[[int], nn.Module],
+    activation: type[nn.Module] = nn.ReLU,
+    copies: int = 1,
+) -> tuple[int, Callable[[int], nn.Module]]:
+    """The width of `method`'s hidden layers, and what makes one for a number of inputs."""
+    if method.config.spatial:
+        return paper_width, paper_layer
+    return method.width, lambda inputs: LightLayer(inputs, method.width, activation(), copies)
 
 
 def start_at_prototypes(

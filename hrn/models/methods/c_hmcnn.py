@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hrn.config import HeadSettings
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.method import method
-from hrn.models.methods._light import LightLayer, start_at_prototypes
+from hrn.models.methods._light import hidden_layers, start_at_prototypes
 from hrn.models.methods._per_node import PerNode
 from hrn.models.prototypes import FeaturesOf
 from hrn.models.pseudo_labels import PseudoLabels
@@ -30,8 +30,8 @@ class CHMCNN(PerNode):
 
     def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
-        hidden = HIDDEN if config.spatial else width
-        self.layers = nn.Sequential(self._hidden(width), self._hidden(hidden))
+        hidden, layer = hidden_layers(self, HIDDEN, _paper_layer)
+        self.layers = nn.Sequential(layer(width), layer(hidden))
         self.head = self.output_layer(hidden, len(tree))
 
     def prepare(self, features_of: FeaturesOf, targets: PseudoLabels) -> None:
@@ -53,7 +53,6 @@ class CHMCNN(PerNode):
     def evidence(self, outputs: Tensor) -> Tensor:
         return super().evidence(self.index.subtree_max(outputs))
 
-    def _hidden(self, inputs: int) -> nn.Module:
-        if not self.config.spatial:
-            return LightLayer(inputs, self.width, nn.ReLU())
-        return nn.Sequential(nn.Linear(inputs, HIDDEN), nn.ReLU(), nn.Dropout(DROPOUT))
+
+def _paper_layer(inputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, HIDDEN), nn.ReLU(), nn.Dropout(DROPOUT))

@@ -1,5 +1,6 @@
 """The method of Chang et al. (CVPR 2021), in which finer features help the coarser levels."""
 
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from hrn.config import HeadSettings
 from hrn.encoders.backbone import Backbone
 from hrn.models.method import method
-from hrn.models.methods._light import LightLayer, start_at_prototypes
+from hrn.models.methods._light import hidden_layers, start_at_prototypes
 from hrn.models.methods._per_level import PerLevel
 from hrn.models.prototypes import FeaturesOf
 from hrn.models.pseudo_labels import PseudoLabels
@@ -26,12 +27,9 @@ class Chang(PerLevel):
     def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
         depth = len(tree.levels)
-        self.part = HIDDEN // depth if config.spatial else width
-        self.hidden = (
-            _paper_layer(width, depth * self.part)
-            if config.spatial
-            else LightLayer(width, width, nn.ELU(), copies=depth)
-        )
+        paper_layer = partial(_paper_layer, outputs=HIDDEN // depth * depth)
+        self.part, layer = hidden_layers(self, HIDDEN // depth, paper_layer, nn.ELU, copies=depth)
+        self.hidden = layer(width)
         self.heads = nn.ModuleList(
             self.output_layer((depth - level) * self.part, size)
             for level, size in enumerate(tree.sizes)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hrn.config import HeadSettings
 from hrn.models.method import method
-from hrn.models.methods._light import LightLayer, start_at_prototypes
+from hrn.models.methods._light import hidden_layers, start_at_prototypes
 from hrn.models.methods._per_node import PerNode
 from hrn.models.prototypes import FeaturesOf
 from hrn.models.pseudo_labels import PseudoLabels
@@ -24,8 +24,8 @@ class HMCLMLP(PerNode):
 
     def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
-        hidden = HIDDEN if config.spatial else width
-        self.layers = nn.ModuleList(self._hidden(width + above) for above in [0, *tree.sizes[:-1]])
+        hidden, layer = hidden_layers(self, HIDDEN, _paper_layer)
+        self.layers = nn.ModuleList(layer(width + above) for above in [0, *tree.sizes[:-1]])
         self.heads = nn.ModuleList(self.output_layer(hidden, size) for size in tree.sizes)
 
     def prepare(self, features_of: FeaturesOf, targets: PseudoLabels) -> None:
@@ -39,7 +39,6 @@ class HMCLMLP(PerNode):
             inputs = torch.cat([features, logits[-1].detach().sigmoid()], dim=1)
         return torch.cat(logits, dim=1)
 
-    def _hidden(self, inputs: int) -> nn.Module:
-        if not self.config.spatial:
-            return LightLayer(inputs, self.width, nn.ReLU())
-        return nn.Sequential(nn.Linear(inputs, HIDDEN), nn.ReLU())
+
+def _paper_layer(inputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, HIDDEN), nn.ReLU())

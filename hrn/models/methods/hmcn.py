@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hrn.config import HeadSettings
 from hrn.models.method import method
-from hrn.models.methods._light import LightLayer, start_at_prototypes
+from hrn.models.methods._light import hidden_layers, start_at_prototypes
 from hrn.models.methods._per_node import PerNode
 from hrn.models.prototypes import FeaturesOf
 from hrn.models.pseudo_labels import PseudoLabels
@@ -28,10 +28,10 @@ class HMCN(PerNode):
 
     def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
-        hidden = HIDDEN if config.spatial else width
+        hidden, layer = hidden_layers(self, HIDDEN, _paper_layer)
         flow_inputs = [width] + [hidden + width] * (len(tree.levels) - 1)
-        self.flow = nn.ModuleList(map(self._dense, flow_inputs))
-        self.transitions = nn.ModuleList(self._dense(hidden) for _ in tree.levels)
+        self.flow = nn.ModuleList(map(layer, flow_inputs))
+        self.transitions = nn.ModuleList(layer(hidden) for _ in tree.levels)
         self.local_heads = nn.ModuleList(self.output_layer(hidden, size) for size in tree.sizes)
         self.global_head = self.output_layer(hidden, len(tree))
 
@@ -60,9 +60,8 @@ class HMCN(PerNode):
         local, overall = outputs.chunk(2, dim=1)
         return super().evidence((local + overall) / 2)
 
-    def _dense(self, inputs: int) -> nn.Module:
-        if not self.config.spatial:
-            return LightLayer(inputs, self.width, nn.ReLU())
-        return nn.Sequential(
-            nn.Linear(inputs, HIDDEN), nn.ReLU(), nn.BatchNorm1d(HIDDEN), nn.Dropout(DROPOUT)
-        )
+
+def _paper_layer(inputs: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(inputs, HIDDEN), nn.ReLU(), nn.BatchNorm1d(HIDDEN), nn.Dropout(DROPOUT)
+    )

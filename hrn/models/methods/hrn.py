@@ -32,14 +32,14 @@ class HRN(Method):
 
     def __init__(self, tree: Taxonomy, width: int, config: HeadSettings) -> None:
         super().__init__(tree, width, config)
-        hidden = BLOCK_WIDTH if config.spatial else width
-        convolutions = [_convolutions(width) for _ in tree.levels] if config.spatial else []
-        self.convolutions = nn.ModuleList(convolutions)
-        self.width = width * max(1, len(convolutions))
-        self.blocks = nn.ModuleList(
-            _paper_block(width) if config.spatial else _light_block(width, len(tree.levels))
-            for _ in tree.levels
-        )
+        depth, self.convolutions = len(tree.levels), nn.ModuleList()
+        if config.spatial:
+            self.convolutions.extend(_convolutions(width) for _ in range(depth))
+            self.blocks = nn.ModuleList(_paper_block(width) for _ in range(depth))
+            self.width, self.knee, hidden = depth * width, 0.0, BLOCK_WIDTH
+        else:
+            self.blocks = nn.ModuleList(_light_block(width, depth) for _ in range(depth))
+            self.knee, hidden = KNEE, width
         self.node_heads = nn.ModuleList(self.output_layer(hidden, size) for size in tree.sizes)
         self.leaf_head = self.output_layer(hidden, len(tree.leaves))
 
@@ -81,8 +81,7 @@ class HRN(Method):
 
     def combine(self, specific: list[Tensor]) -> list[Tensor]:
         """The residual sum from coarse to fine, then ReLU."""
-        knee = 0 if self.config.spatial else KNEE
-        return [(total - knee).relu() + knee for total in accumulate(specific)]
+        return [(total - self.knee).relu() + self.knee for total in accumulate(specific)]
 
     def split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The nodes' logits [B, N] and the leaves' [B, C]."""

@@ -13,9 +13,16 @@ from hrn.graphs.fewshot.classifiers import PairNetwork, Prototype, Task
 from hrn.graphs.fewshot.config import FewShotConfig
 from hrn.graphs.fewshot.egnn import edge_loss, first_edges, next_edges, vote
 from hrn.graphs.fewshot.episodes import Sampler, Shape
-from hrn.graphs.fewshot.episodic import score, train_episodes
-from hrn.graphs.fewshot.gnn import Asker
-from hrn.graphs.fewshot.learner import Conv4, Features, Learner, load_learner, save_learner
+from hrn.graphs.fewshot.gnn import ActiveSelector
+from hrn.graphs.fewshot.learner import (
+    Conv4,
+    Features,
+    Learner,
+    load_learner,
+    save_learner,
+    score,
+    train_episodes,
+)
 
 GNN = {"method": "gnn"}
 EGNN = {"method": "egnn"}
@@ -45,7 +52,7 @@ def episodes(ways=3, shots=2, labelled=2, count=2):
 
 
 def judge(made, drawn):
-    return made.reasoner(made.task(POINTS[drawn.rows], drawn))
+    return made.classifier(made.task(POINTS[drawn.rows], drawn))
 
 
 def close(first, second):
@@ -114,15 +121,15 @@ def test_gnn_edges_are_rows_of_weights_without_a_diagonal(head_start):
 
 def test_gnn_has_the_papers_widths_and_refuses_other_ways():
     made = learner(**GNN, ways=5)
-    assert [pair.layers[0].linear.in_features for pair in made.reasoner.pairs] == [133, 181, 229]
+    assert [pair.layers[0].linear.in_features for pair in made.classifier.pairs] == [133, 181, 229]
     with pytest.raises(HrnError, match="5 ways, not 3"):
         judge(made, episodes())
 
 
 @pytest.mark.parametrize(("learned", "training"), list(product([True, False], repeat=2)))
-def test_the_asker_picks_exactly_one_hidden_support(learned, training):
+def test_the_selector_picks_exactly_one_hidden_support(learned, training):
     labels = episodes(shots=3, labelled=1, count=20).labels
-    picks = Asker(8, learned).train(training)(POINTS[:200].view(20, 10, 8), labels)[..., 0]
+    picks = ActiveSelector(8, learned).train(training)(POINTS[:200].view(20, 10, 8), labels)[..., 0]
     close(picks.sum(dim=1), torch.ones(20))
     close(picks.amax(dim=1), torch.ones(20))
     assert not picks[labels.any(dim=2)].any()
@@ -142,11 +149,11 @@ def test_only_the_picked_label_reaches_an_active_gnn(head_start):
     assert sum(matters) == 1
 
 
-def test_the_askers_weights_get_a_gradient():
+def test_the_selectors_weights_get_a_gradient():
     made, drawn = learner(**GNN, labelled=1, active="learned").train(), episodes(labelled=1)
-    made.reasoner.asker.weights.data *= 0.01
-    made.reasoner.loss(judge(made, drawn), drawn).backward()
-    assert made.reasoner.asker.weights.grad.abs().sum() > 0
+    made.classifier.selector.weights.data *= 0.01
+    made.classifier.loss(judge(made, drawn), drawn).backward()
+    assert made.classifier.selector.weights.grad.abs().sum() > 0
 
 
 @pytest.mark.parametrize("shots", [1, 2])
@@ -191,10 +198,10 @@ def test_renaming_classes_permutes_egnns_answers(head_start):
 
 @pytest.mark.parametrize(("ways", "layers"), [(3, 1), (10, 2), (10, 3)])
 def test_egnn_runs_at_other_ways_and_depths(ways, layers):
-    verdict = judge(learner(**EGNN, ways=5, layers=layers), episodes(ways, 1, 1))
-    assert verdict.logits.shape == (2, 4, ways)
-    assert verdict.logits.isfinite().all()
-    assert len(verdict.edges) == layers
+    prediction = judge(learner(**EGNN, ways=5, layers=layers), episodes(ways, 1, 1))
+    assert prediction.logits.shape == (2, 4, ways)
+    assert prediction.logits.isfinite().all()
+    assert len(prediction.edges) == layers
 
 
 @EVERY
@@ -217,7 +224,7 @@ def test_a_saved_network_answers_the_same_and_a_damaged_one_is_named(tmp_path):
     save_learner(made, path)
     loaded = load_learner(tmp_path)
     assert torch.equal(judge(loaded, episodes()).logits, judge(made, episodes()).logits)
-    path.write_bytes(path.read_bytes().replace(b'_version":"1"', b'_version":"2"'))
+    path.write_bytes(path.read_bytes().replace(b'_version":"3"', b'_version":"4"'))
     with pytest.raises(HrnError, match="Upgrade"):
         load_learner(path)
     path.write_bytes(path.read_bytes()[:5000])

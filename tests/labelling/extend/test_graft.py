@@ -8,9 +8,8 @@ from hrn.config import Config
 from hrn.fitting.head import HeadFitter
 from hrn.fitting.loop import FeatureSource, train_epochs
 from hrn.labelling.extend import graft as grafting
-from hrn.labelling.extend.graft import NewLeaf, graft, replay
-from hrn.labelling.extend.inheritance import renumbering
-from hrn.labelling.extend.teacher import own_prototype
+from hrn.labelling.extend.graft import NewLeaf, graft, renumbering, replay
+from hrn.labelling.extend.prototypes import own_prototype
 from hrn.models.calibration import Calibration
 from hrn.models.head import new_head
 from hrn.models.method import METHODS

@@ -2,8 +2,11 @@
 
 Anchors are training photos and proxies are learned vectors, a few of each per leaf. Photos never
 attend to each other, so one is scored the same alone and in any batch.
+
+B photos attend to R vectors, all of width F, through H heads. C is the number of leaves.
 """
 
+import math
 from typing import ClassVar
 
 import torch
@@ -20,21 +23,101 @@ from hrn.models.losses import (
     summed_cross_entropy,
 )
 from hrn.models.method import NO_PHOTO, Attending, References, method
-from hrn.models.methods.cnn2graph.attention import (
-    Attention,
-    DotProductAttention,
-    GraphAttention,
-    NearIdentity,
-)
-from hrn.models.methods.cnn2graph.losses import pair_loss, triplet_loss
 from hrn.models.prototypes import FeaturesOf, nearest_prototype_weights
 from hrn.models.pseudo_labels import PseudoLabels, group_by_leaf
 from hrn.taxonomy import ROOT, Taxonomy
 
+TRIPLET_MARGIN = 0.2
+PAIR_MARGIN = 1.0
+HEADS = 4
+_SLOPE = 0.2
+_VECTORS_AT_ONCE = 8
+"""GATv2 makes a vector for each pair, so it takes the pairs a slice at a time."""
 _MOST_TRIPLETS = 2**27
 """Each of the triplet loss's few tensors then takes half a gigabyte."""
 _MESSAGE_WEIGHT = 0.1
 """Beside a photo's own features. At 1, the accidents of single anchors cost a point of accuracy."""
+
+
+class NearIdentity(nn.Module):
+    """A linear map that starts as the identity, and so keeps what pretrained features know.
+
+    Its learned part is scaled down, so that the classifier's learning rate suits it too.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.change = nn.Parameter(torch.zeros(width, width))
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return torch.addmm(vectors, vectors, self.change, alpha=1 / len(self.change))
+
+
+class Attention(nn.Module):
+    """A subclass gives the logits and values for each set of vectors."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = math.gcd(HEADS, width)
+        self.query = NearIdentity(width)
+
+    def forward(self, photos: Tensor, sets: list[Tensor], present: list[Tensor]) -> list[Tensor]:
+        """For each of `sets` [R, F], its message to each photo: [B, F]."""
+        pairs = self.weights_and_values(photos, sets, present)
+        return [(weights @ values).transpose(0, 1).flatten(1) for weights, values in pairs]
+
+    def weights_and_values(
+        self, photos: Tensor, sets: list[Tensor], present: list[Tensor]
+    ) -> list[tuple[Tensor, Tensor]]:
+        """For each set, weights [H, B, R], 0 unless `present` [R], and values [H, R, F / H]."""
+        queries, pairs = self.by_head(self.query(photos)), []
+        for number, (vectors, mask) in enumerate(zip(sets, present, strict=True)):
+            logits, values = self.compare(queries, vectors, number)
+            pairs.append((logits.masked_fill(~mask, IMPOSSIBLE).softmax(dim=2) * mask, values))
+        return pairs
+
+    def compare(self, queries: Tensor, vectors: Tensor, number: int) -> tuple[Tensor, Tensor]:
+        """The logits [H, B, R] and the values of the set with this `number`."""
+        raise NotImplementedError
+
+    def by_head(self, vectors: Tensor) -> Tensor:
+        """[H, R, F / H] from [R, F]."""
+        return vectors.unflatten(1, (self.heads, -1)).transpose(0, 1)
+
+
+class DotProductAttention(Attention):
+    """A transformer's cross-attention, with one query, and keys and values for each set."""
+
+    def __init__(self, width: int, sets: int) -> None:
+        super().__init__(width)
+        self.keys = nn.ModuleList(NearIdentity(width) for _ in range(sets))
+        self.values = nn.ModuleList(NearIdentity(width) for _ in range(sets))
+
+    def compare(self, queries: Tensor, vectors: Tensor, number: int) -> tuple[Tensor, Tensor]:
+        keys = self.by_head(self.keys[number](vectors))
+        logits = queries @ keys.mT / math.sqrt(keys.shape[2])
+        return logits, self.by_head(self.values[number](vectors))
+
+
+class GraphAttention(Attention):
+    """GATv2: a . LReLU(W1 x + W2 g), where W1 is minus the query map and W2 gives the values.
+
+    With every entry of `a` equal and negative, as at first, that is close to minus a distance.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self.value = NearIdentity(width)
+        self.direction = nn.Parameter(-torch.ones(self.heads, width // self.heads, 1))
+
+    def compare(self, queries: Tensor, vectors: Tensor, number: int) -> tuple[Tensor, Tensor]:
+        values = self.by_head(self.value(vectors)).contiguous()
+        direction = self.direction / math.sqrt(values.shape[2])
+        opposite, logits = -queries.contiguous()[:, :, None], []
+        for some in values.split(_VECTORS_AT_ONCE, dim=1):
+            pairs = F.leaky_relu(opposite + some[:, None], _SLOPE, inplace=True)
+            logits.append((direction.mT @ pairs.flatten(1, 2).mT).view(pairs.shape[:3]))
+        return torch.cat(logits, dim=2), values
 
 
 class CNN2Graph(Attending):
@@ -223,6 +306,41 @@ class CNN2GNN(CNN2Graph):
 
     def join(self, messages: list[Tensor]) -> Tensor:
         return torch.stack(messages).sum(dim=0)
+
+
+def triplet_loss(
+    sources: Tensor, present: Tensor, others: Tensor, columns: Tensor, allowed: Tensor
+) -> Tensor:
+    """CNN2Graph's T(S, G): the mean hinge over all valid triplets, or 0 if there is none.
+
+    `sources` [C, K, F] are grouped by leaf, and count where `present` [C, K]. Each of `others`
+    [G, F] is a positive for the leaf at its place in `columns` [G], if that is not negative, and
+    a negative for the leaves that `allowed` [G, C] rules out.
+    """
+    own = columns.clamp(min=0)
+    # [G, K, G]: from the sources of each positive's leaf, to everything in `others`.
+    distances = _squared_distances(sources, others).index_select(0, own)
+    to_positive = distances.diagonal(dim1=0, dim2=2).T[:, :, None]
+    pairs = present[own] & (columns >= 0)[:, None]
+    valid = pairs[:, :, None] & ~allowed.T[own][:, None]
+    return masked_mean((to_positive - distances + TRIPLET_MARGIN).relu(), valid)
+
+
+def pair_loss(proxies: Tensor) -> Tensor:
+    """CNN2Graph's Pair(P) for `proxies` [C, K, F]: together within a leaf, apart across leaves."""
+    flat = proxies.flatten(0, 1)
+    squared = _squared_distances(flat, flat)
+    place = torch.arange(len(flat), device=flat.device)
+    leaf = place // proxies.shape[1]
+    # The root has no finite slope at 0, where identical proxies lie.
+    apart = (PAIR_MARGIN - squared.clamp(min=1e-12).sqrt()).relu().square()
+    costs = torch.where(leaf[:, None] == leaf, squared, apart) / 2
+    return masked_mean(costs, place[:, None] < place)
+
+
+def _squared_distances(first: Tensor, second: Tensor) -> Tensor:
+    """[..., G] between `first` [..., F] and `second` [G, F], once both have unit length."""
+    return 2 - 2 * F.normalize(first, dim=-1) @ F.normalize(second, dim=1).T
 
 
 def _check(config: HeadSettings, leaves: int) -> None:

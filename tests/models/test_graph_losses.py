@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from hrn.models.methods.cnn2graph import losses
+from hrn.graphs.learned_graph import SoftTriple
+from hrn.models.methods import cnn2graph as losses
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import ROOT, Taxonomy
 
@@ -79,12 +80,12 @@ def test_distant_proxies_cost_nothing_and_identical_ones_have_finite_gradients()
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_soft_triple(count):
-    triple, hidden = losses.SoftTriple(4, 3, count), torch.randn(4, requires_grad=True)
-    likeness, spread = [], 0
+    triple, hidden = SoftTriple(4, 3, count), torch.randn(4, requires_grad=True)
+    similarity, spread = [], 0
     for centres in F.normalize(triple.centres, dim=2).unbind(dim=1):
-        likeness.append((centres @ hidden / 0.1).softmax(dim=0) @ (centres @ hidden))
+        similarity.append((centres @ hidden / 0.1).softmax(dim=0) @ (centres @ hidden))
         for first, second in combinations(centres, 2):
             spread += (2 + 1e-5 - 2 * first @ second).sqrt() / (3 * count * (count - 1))
-    logits = 20 * (torch.stack(likeness) - torch.tensor([0, 0.01, 0]))
+    logits = 20 * (torch.stack(similarity) - torch.tensor([0, 0.01, 0]))
     slow = -logits.log_softmax(dim=0)[1] + 0.2 * spread
     assert_same(triple(hidden[None], torch.tensor([1]))[0], slow, hidden, triple.centres)
