@@ -10,7 +10,6 @@ import pandas as pd
 from hrn.data.collection import Collection
 from hrn.data.sheets.writing import unescaped
 from hrn.metrics.intervals import paired_bootstrap
-from hrn.progress import log
 from hrn.taxonomy import ROOT
 
 COLUMNS = ["metric", "column", "method", "versus", "seeds", "difference", "low", "high"]
@@ -19,7 +18,7 @@ COLUMNS = ["metric", "column", "method", "versus", "seeds", "difference", "low",
 def read_outcomes(path: Path, test: Collection, metrics: dict[str, Any]) -> dict[str, pd.Series]:
     """By level, whether each test photo that reaches it was right, indexed by photo and group.
 
-    Empty, with a warning, unless the predictions at `path` give the accuracies in `metrics`.
+    Empty unless the predictions at `path` give the accuracies in `metrics`.
     """
     tree, truth = test.tree, test.tree.ancestors[test.nodes]
     names = np.array([*(nodes[-1] for nodes in tree.paths), ""], dtype=object)
@@ -35,10 +34,6 @@ def read_outcomes(path: Path, test: Collection, metrics: dict[str, Any]) -> dict
     for at, level in enumerate(metrics["levels"]):
         outcomes[level["name"]] = own = pd.Series(right[:, at], index)[truth[:, at] != ROOT]
         if len(own) and not np.isclose(own.mean(), level["oa"], rtol=0):
-            log.warning(
-                f"{path} does not give the accuracies of its metrics.json, so the cell is "
-                "compared with no other. Delete its folder, and it runs again."
-            )
             return {}
     return outcomes
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from hrn.config import Config
+from hrn.config import Config, flag
 from hrn.errors import HrnError, unknown
 from hrn.files import user_path
 from hrn.images.digests import digest
-from hrn.training.setup import resolve
+from hrn.training.setup import ignored_settings, resolve
 
 Grid = dict[str, list[Any]]
 """Each setting's values. Every combination of them is a cell."""
@@ -25,6 +25,8 @@ PHOTO_SETTINGS = ("dataset", "data")
 _BUILT_IN = Path(__file__).parent / "experiments"
 _SETTINGS = Config().to_dict()
 _FLOATS = [name for name, default in _SETTINGS.items() if isinstance(default, float)]
+_NAME_LISTS = ("levels", "keep_names")
+"""A list of these is one value."""
 _EXTRAS = {"title": str, "averages": bool, "best_reported": bool}
 
 
@@ -38,11 +40,15 @@ class Experiment:
     """Whether the report ends with each method's mean over all its tables."""
     best_reported: bool = False
     """Whether the published figures are the best known, and not those of the same methods."""
+    flags: frozenset[str] = frozenset()
+    """The settings that were given beside the experiment's own."""
 
     def overridden(self, settings: dict[str, Any]) -> Self:
         """With `settings` in place of every grid's own. Naming any photos replaces all of them."""
         given = _grid({name: value for name, value in settings.items() if value is not None})
-        return replace(self, grids=[_merged(grid, given) for grid in self.grids])
+        return replace(
+            self, grids=[_merged(grid, given) for grid in self.grids], flags=frozenset(given)
+        )
 
     @property
     def default_folder_name(self) -> str:
@@ -111,9 +117,10 @@ def _wrong_settings(settings: dict[str, Any], *also_known: str) -> list[str]:
 def _grid(settings: dict[str, Any]) -> Grid:
     if problems := _wrong_settings(settings):
         raise HrnError("\n".join(problems))
-    # A list of levels is one value: the names of one tree's levels.
     return {
-        key: list(value) if isinstance(value, list | tuple | range) and key != "levels" else [value]
+        key: list(value)
+        if isinstance(value, list | tuple | range) and key not in _NAME_LISTS
+        else [value]
         for key, value in settings.items()
     }
 
@@ -127,10 +134,10 @@ def _anchored(grid: Grid, folder: Path) -> Grid:
     """Paths in a file are relative to it, so that it runs from any working folder."""
 
     def anchor(key: str, value: Any) -> Any:
-        if key not in ("data", "taxonomy") or not isinstance(value, str):
+        if key not in ("data", "taxonomy", "boxes") or not isinstance(value, str):
             return value
         path = folder / user_path(value)
-        return str(path) if key == "data" or path.is_file() else value
+        return str(path) if key != "taxonomy" or path.is_file() else value
 
     return {key: [anchor(key, value) for value in values] for key, values in grid.items()}
 
@@ -150,19 +157,34 @@ class Cell(NamedTuple):
 
 
 def cells_of(experiment: Experiment) -> list[Cell]:
-    """Seed by seed, so that a sweep that is cut short still fills its tables."""
+    """Seed by seed, so that a sweep that is cut short still fills its tables.
+
+    A setting is dropped for the cells that would ignore it, and is an error if all would.
+    """
     cells: dict[tuple[Config, bool], Cell] = {}
     problems: list[str] = []
+    effective: set[str] = set()
     for grid in experiment.grids:
         for asked in _combinations(grid):
             try:
-                cell = Cell(asked, *resolve(**_effective(asked, grid)))
+                ignored = ignored_settings(_effective(asked, grid))
+                used = {key: value for key, value in asked.items() if key not in ignored}
+                cell = Cell(used, *resolve(**_effective(used, grid)))
             except HrnError as error:
                 problems += str(error).split("\n")
             else:
                 cells.setdefault(cell.key, cell)
+                effective |= used.keys()
     if problems:
         raise HrnError("\n".join(dict.fromkeys(problems)))
+    # Flags that narrow a file to some of its methods may leave settings that were for the others.
+    narrowed = experiment.flags & {"method", "recipe", "self_training", "epochs", *PHOTO_SETTINGS}
+    given = experiment.flags if narrowed else {key for grid in experiment.grids for key in grid}
+    if idle := given - effective:
+        raise HrnError(
+            f"{', '.join(map(flag, sorted(idle)))} would have no effect in any cell of this sweep. "
+            "Leave it out."
+        )
     return sorted(cells.values(), key=lambda cell: cell.config.seed)
 
 

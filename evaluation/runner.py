@@ -1,7 +1,8 @@
 """Running one cell as `hrn train` would, without repeating the work that cells have in common."""
 
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ import pandas as pd
 import torch
 
 from hrn import devices
-from hrn.config import Config, DataSettings, EncoderSettings
+from hrn.config import Config, DataSettings, EncoderSettings, Settings
 from hrn.data.collection import Collection
+from hrn.data.splits import tie_near_copies
 from hrn.encoders.backbone import Backbone
+from hrn.encoders.embedding import embed
 from hrn.encoders.encoder import Encoder
 from hrn.errors import HrnError
 from hrn.files import write_json
@@ -39,22 +42,33 @@ class Runner:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._photos: dict[tuple[object, ...], _Photos | HrnError] = {}
+        self._tied: dict[tuple[object, ...], Collection] = {}
         self._encoders: dict[tuple[object, ...], Encoder[Backbone]] = {}
 
     def run_of(self, cell: Cell) -> Run:
         """The cell's folder, which depends on its photos. This reads them."""
         collection, content = self._read(cell.config)
-        return Run(cell_folder(self._folder, cell.config, collection.name, content))
+        return Run(cell_folder(self._folder, cell.config, collection, content))
 
     def collection_of(self, cell: Cell) -> Collection:
-        return self._read(cell.config).collection
+        """The cell's photos with their full labels, and with bursts kept on one side."""
+        photos = self._read(cell.config)
+        key = photos.digest, *_values(cell.config, EncoderSettings)
+        if key not in self._tied:
+            encoder = cache(partial(self._encoder, cell))
+            self._tied[key] = tie_near_copies(
+                photos.collection, lambda some: embed(encoder(), some)
+            )
+        return self._tied[key]
 
     def train(self, cell: Cell, run: Run) -> None:
         """`metrics.json` is written last, so a cell that has one is finished."""
         config = cell.config
-        if not run.config.exists():  # a cell of hrn 0.1 is recognised by the config that it has
+        if (
+            not run.config.exists()
+        ):  # an earlier release's cell is recognised by the config that it has
             write_json(run.config, config.to_dict())
-        collection = as_training_sees(self._read(config).collection, config)
+        collection = as_training_sees(self.collection_of(cell), config)
         with run.claimed(), devices.explaining_memory():
             encoder = self._encoder(cell)
             fit = fit_model(collection, config, encoder, Checkpoint(run.resume))
@@ -64,8 +78,7 @@ class Runner:
     def _read(self, config: Config) -> _Photos:
         # The seed draws the split of a user's photos, where they name none.
         seed = config.seed if config.data else None
-        read = (f.name for f in fields(DataSettings) if f.name not in ("relabel", "degrade"))
-        key = seed, *(getattr(config, name) for name in read)
+        key = seed, *_values(replace(config, relabel=0.0, degrade=False), DataSettings)
         if key not in self._photos:
             try:
                 self._photos[key] = _with_digest(read_photos(config))
@@ -81,10 +94,14 @@ class Runner:
             # After a few different networks, torch would stop compiling the step.
             torch.compiler.reset()
             return pretrained_encoder(config, cell.device)
-        key = cell.device, *(getattr(config, field.name) for field in fields(EncoderSettings))
+        key = cell.device, *_values(config, EncoderSettings)
         if key not in self._encoders:
             self._encoders[key] = pretrained_encoder(config, cell.device)
         return self._encoders[key]
+
+
+def _values(config: Config, group: type[Settings]) -> list[object]:
+    return [getattr(config, field.name) for field in fields(group)]
 
 
 def _with_digest(collection: Collection) -> _Photos:

@@ -13,6 +13,7 @@ import pandas as pd
 import torch
 
 from hrn.config import Config
+from hrn.data.problems import some
 from hrn.errors import HrnError
 from hrn.files import user_path, write_text
 from hrn.progress import log
@@ -186,6 +187,12 @@ def _report(everything: list[Cell], own: list[Cell], runner: Runner, outcome: Sw
             f"The report leaves out {left_out} cells of earlier sweeps: they are unfinished, or "
             "their photos or method have changed or gone. Give those commands again to add them."
         )
+    if unpaired := [result.folder for result in results.values() if not result.outcomes]:
+        log.warning(
+            f"{len(unpaired)} cells are compared with no other, since their predictions.csv does "
+            f"not give the accuracies of their metrics.json: {some(unpaired)}. To have intervals "
+            "for one, delete its folder, and it runs again."
+        )
     if results:
         write_report(outcome.folder, outcome.experiment, list(results.values()))
 
@@ -194,7 +201,7 @@ def _result(cell: Cell, runner: Runner) -> Result | None:
     """None for a cell that is not finished."""
     if not (run := runner.run_of(cell)).metrics.exists():
         return None
-    metrics, test = read_json(run.metrics), runner._read(cell.config).collection.split("test")
+    metrics, test = read_json(run.metrics), runner.collection_of(cell).split("test")
     return Result(cell, run.folder.name, metrics, read_outcomes(run.predictions, test, metrics))
 
 

@@ -16,7 +16,7 @@ _COLUMNS = ["metric", "method", "variant", "column", "value"]
 _ALWAYS = ("recipe", "backbone", "method", "relabel", "degrade", "self_training", "coarse_policy")
 _SECTION = ("dataset", "recipe", "backbone", "image_size", "degrade")
 _SHOWN_ELSEWHERE = (*_SECTION, "method", "relabel", "seed", "device", "self_training")
-_PATHS = ("data", "taxonomy", "levels")
+_PATHS = ("data", "taxonomy", "levels", "boxes")
 """These tell rows apart if they must, but say nothing that a caption needs."""
 
 _DATA_SETS = {"cub": "CUB-200-2011", "aircraft": "FGVC-Aircraft", "cars": "Stanford Cars"}

@@ -58,8 +58,8 @@ def test_degradation_at_ratio_0_is_the_plain_run():
     [
         ("metod = 1\n[[grid]]\nseeds = 2", ["'metod'. Did you mean 'method'", "mean 'seed'"]),
         ('dataset = "cub"\nmethod = ["hrn", "hmnc"]\nrelabel = [0, 30]', ["'hmcn'", "not 30"]),
-        ('dataset = "cub"\nrelabel = "0.5"', ["--relabel takes float"]),
-        ('dataset = "cub"\nseed = [[0, 1]]', ["--seed takes int"]),
+        ('dataset = "cub"\nrelabel = "0.5"', ["--relabel should be a valid number"]),
+        ('dataset = "cub"\nseed = [[0, 1]]', ["--seed should be a valid integer"]),
         ('dataset = "cub"\ndegrade = true', ["needs --relabel above 0"]),
         ('dataset = "cub"\nseed = []', ["'seed' is an empty list"]),
         ("dataset = cub", ["not valid TOML", "line 1"]),
@@ -72,6 +72,16 @@ def test_every_mistake_is_named(text, messages):
     with pytest.raises(HrnError) as error:
         cells(text)
     assert all(message in str(error.value) for message in messages)
+
+
+def test_a_setting_is_dropped_where_it_would_be_ignored_and_refused_if_everywhere():
+    text = 'dataset = "cub"\nmethod = ["hrn", "hmcn"]\ncoarse_policy = ["masked", "negative"]'
+    assert [cell.config.method for cell in cells(text)] == ["hrn", "hmcn", "hmcn"]
+    assert len(cells(text, method="hrn")) == 1
+    with pytest.raises(HrnError, match="--anchors, --test-fraction would have no effect"):
+        cells(text, anchors=2, test_fraction=0.3)
+    with pytest.raises(HrnError, match="--coarse-policy would have no effect"):
+        cells(text.replace("hmcn", "chang"))
 
 
 def test_a_byte_order_mark_is_no_mistake():

@@ -1,5 +1,5 @@
-import hashlib
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,7 +9,6 @@ from hrn_evaluation import runner
 from hrn_evaluation.sweep import sweep, time_left
 
 import hrn
-from hrn.config import Config
 from hrn.models.method import METHODS
 from hrn.runs import Run
 
@@ -81,19 +80,23 @@ def test_a_cell_runs_again_if_its_labels_change_and_not_if_they_move(small, call
     assert len(fits) == 2
 
 
-def test_a_paper_cell_of_the_first_release_is_not_trained_again(small, calls):
-    small |= {"recipe": "paper", "batch_size": 32}
+def test_a_paper_cell_of_an_earlier_release_is_kept_while_it_holds(small, monkeypatch):
+    table = Path(shutil.copytree(small["data"].parent, "photos")) / "labels.csv"
+    small |= {"recipe": "paper", "batch_size": 32, "data": table}
     cell = Run(Path("sweep/cells") / sweep(**small).finished[0].folder)
-    old = json.loads(cell.config.read_text()) | {"steps": 60, "shrinkage": 0.06}
-    del old["self_training_shrinkage"]
+    old = json.loads(cell.config.read_text()) | {"steps": 60}
+    del old["boxes"], old["letterbox"], old["self_training_shrinkage"]
     cell.config.write_text(json.dumps(old))
-    photos = runner._with_digest(runner.read_photos(Config(**old))).digest
-    identity = json.dumps([old | dict.fromkeys(["data", "device"]), photos], sort_keys=True)
-    name = cell.folder.name[:-8] + hashlib.sha256(identity.encode()).hexdigest()[:8]
-    cell.folder.rename(cell.folder.with_name(name))
-    fits = calls("fit_model")
-    assert sweep(**small).finished[0].folder == name and not fits
-    assert sweep(**small, learning_rate=1e-4).finished[0].folder != name
+    cell.folder.rename(cell.folder.with_name(name := cell.folder.name[:-8] + "0123abcd"))
+    monkeypatch.setattr(runner, "fit_model", None)  # so a cell that has to train fails
+    assert sweep(**small).finished[0].folder == name
+    assert sweep(**small, learning_rate=1e-4).failures
+    dates = table.stat().st_atime, table.stat().st_mtime
+    table.write_bytes(table.read_bytes().replace(b",train", b",val", 1))
+    assert sweep(**small).failures
+    table.write_bytes(table.read_bytes().replace(b",val", b",test", 1))
+    os.utime(table, dates)
+    assert sweep(**small).failures
 
 
 def test_a_failed_cell_is_listed_and_tried_again(small, monkeypatch):
@@ -143,7 +146,7 @@ def test_cells_of_earlier_labels_are_not_reported_beside_new_ones(small, caplog)
     assert "leaves out 1 cells" in caplog.text
 
 
-@pytest.mark.parametrize("recipe", ["frozen"])
+@pytest.mark.parametrize("recipe", ["frozen", "paper"])
 def test_differences_are_those_of_the_cells_accuracies(recipe, small):
     table = sweep(**small | {"method": ["flat", "chang"], "recipe": recipe}, batch_size=32).results
     oa = table[table["metric"] == "oa"].set_index(["method", "level"])["value"]
