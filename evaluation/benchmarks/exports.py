@@ -40,6 +40,13 @@ def write(path: Path, header: list[str], rows: Iterable[list[str]], *fillers: st
     return path
 
 
+def table(folder: Path, count: int) -> Path:
+    """No program's export, so hrn must work out which columns are levels."""
+    rows = ([f"{n // 1_000}/{n}.jpg", str(n // 3), *lineage(n)] for n in range(count))
+    header = ["image", "observation_id", *RANKS]
+    return write(folder / "table.csv", header, rows, "", "false", "0.53", "2024-05-01", "17")
+
+
 def inaturalist(folder: Path, count: int) -> Path:
     header = ["id", "image_url", "image", "place_guess", *(f"taxon_{r}_name" for r in RANKS)]
     rows = (
@@ -111,7 +118,9 @@ def read(path: Path) -> str:
 
 
 def main() -> None:
-    writers = {writer.__name__: writer for writer in (inaturalist, gbif, ecotaxa, camtrap_dp, coco)}
+    writers = {
+        writer.__name__: writer for writer in (table, inaturalist, gbif, ecotaxa, camtrap_dp, coco)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("formats", nargs="*", choices=list(writers))
     parser.add_argument("--rows", type=int, default=1_000_000)

@@ -40,8 +40,8 @@ def some(collection: Collection, per_leaf: int) -> pd.DataFrame:
 
 
 def boxes(collection: Collection, folder: Path, settings: dict[str, Any]) -> dict[str, float]:
-    crops, rng, frames = some(collection, 28), np.random.default_rng(0), []
-    crops["split"] = np.where(crops.groupby("label").cumcount() < 8, "train", "test")
+    crops, rng, frames = some(collection, 15), np.random.default_rng(0), []
+    crops["split"] = np.where(crops.groupby("label").cumcount() < 5, "train", "test")
     for number, source in enumerate(crops["image"]):
         crop = Image.open(source)
         frame = Image.fromarray(rng.integers(0, 256, (6, 8, 3), np.uint8)).resize(tuple(FRAME))
