@@ -66,8 +66,9 @@ def announce(export: Export, path: Path) -> None:
     """Log what was recognised."""
     ties = [role + "s" for role in ("observation", "group") if role in export.samples]
     kept = f"; {' and '.join(ties)} stay on one side of a split" if ties else ""
-    levels = ", ".join(export.levels)
-    line = f"{path} is {export.format}: {len(export.samples):,} samples, by {levels}{kept}."
+    labelled = (export.samples[export.levels] != "").any(axis=None)
+    levels = f"by {', '.join(export.levels)}" if labelled else "with no labels"
+    line = f"{path} is {export.format}: {len(export.samples):,} samples, {levels}{kept}."
     for message in (line, *export.notes):
         log.info("%s", printable(message))
 

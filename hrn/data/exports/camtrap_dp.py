@@ -15,6 +15,7 @@ from hrn.data.exports.megadetector import THRESHOLD
 from hrn.data.outputs import replacing_own
 from hrn.data.problems import some
 from hrn.data.sheets.reading import read_sheet
+from hrn.data.similarity import bursts
 from hrn.errors import HrnError
 from hrn.limits import enforce
 
@@ -141,6 +142,8 @@ def _join(package: Package, media: Sheet, observations: Sheet) -> Export:
     row, frame = _coverage(media, observations, of_frame)
     labels = labels.iloc[row].set_axis(media.cells.index[frame])
     events = labels["event"][labels["event"] != ""]
+    unseen = media.select(~media.cells.index.isin(labels.index[labels["type"] != ""]))
+    events = pd.concat([events, _bursts(unseen)])
 
     licenses, contributors = package.records("licenses"), package.records("contributors")
     still = media["fileMediatype"].str.lower().str.match("image|$")
@@ -237,11 +240,22 @@ def _coverage(
     return rows, frames
 
 
+def _bursts(media: Sheet) -> pd.Series:
+    """An event for frames that nobody has looked at yet: the `mediaID` that starts their burst."""
+    first = bursts(pd.factorize(media["deploymentID"])[0], _seconds(media["timestamp"]))
+    return ("burst " + media["mediaID"].iloc[first]).set_axis(media.cells.index)
+
+
 def seconds(sheet: Sheet, column: str) -> np.ndarray:
     """A column of ISO 8601 times as seconds since 1970. A time with no zone counts as UTC."""
     sheet.require(column)
-    times = pd.to_datetime(sheet[column], format="ISO8601", utc=True, errors="coerce")
-    sheet.refuse(times.isna(), column, "is not a time such as 2024-05-01T10:00:00Z. Correct it.")
+    times = _seconds(sheet[column])
+    sheet.refuse(np.isnan(times), column, "is not a time such as 2024-05-01T10:00:00Z. Correct it.")
+    return times
+
+
+def _seconds(cells: pd.Series) -> np.ndarray:
+    times = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
     return (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
 
 

@@ -64,7 +64,7 @@ class Sheet:
             column = column.mask(column == "", self[name])
         return column
 
-    def select(self, rows: pd.Series | slice) -> Self:
+    def select(self, rows: pd.Series | np.ndarray | slice) -> Self:
         return replace(self, cells=self.cells[rows])
 
     def require(self, *names: str) -> None:

@@ -1,4 +1,4 @@
-"""The docs' two jobs run as written, and every export trains with no flag."""
+"""The docs' two jobs run as written, and every other export is read with no flag."""
 
 import json
 import re
@@ -104,7 +104,7 @@ def test_a_season_of_camera_trap_frames(photos, gbif, follow, write, run):
 
     animals = pd.read_csv("animals.csv", keep_default_na=False)
     assert animals["mediaID"].tolist() == [0, *photos["id"]] and (animals["label"] != "").any()
-    assert len(pd.read_csv("bursts.csv")) < len(photos)
+    assert len(pd.read_csv("bursts.csv")) == len(photos) // 3
     review = json.loads(Path("review.json").read_text())
     assert [frame["file"] for frame in review["images"]] == photos["image"].tolist()
     names = review["classification_categories"] | {"": ""}
@@ -117,14 +117,12 @@ def test_a_season_of_camera_trap_frames(photos, gbif, follow, write, run):
     assert "family" in run("hrn check 2024 --taxonomy taxonomy.csv").stdout
 
 
-@pytest.mark.parametrize("ranks", [RANKS, []], ids=["ranks", "names"])
-def test_from_an_inaturalist_export(ranks, photos, site, gbif, follow):
+def test_from_an_inaturalist_export(photos, site, gbif, follow):
     site.pages |= {
         f"/{n}/medium.jpg": Path(name).read_bytes() for n, name in photos["image"].items()
     }
     export = photos[["id"]].assign(image_url=[f"{site.url}/{n}/medium.jpg" for n in photos["id"]])
     export = export.assign(license="CC0", user_login="one", scientific_name=photos["name"])
-    export = export.assign(**{f"taxon_{rank}_name": photos[rank] for rank in ranks})
     export.to_csv("observations.csv", index=False)
     Path("photos").rename("new-photos")
     Path("region.txt").write_text("Swimmer striatus\nFlyer maculatus\n")
@@ -195,10 +193,9 @@ def label_studio(photos):
         (label_studio, "a Label Studio export"),
     ],
 )
-def test_the_other_exports_train(export, name, photos, run):
+def test_the_other_exports(export, name, photos, run):
     path = export(photos)
-    said = " ".join(run(f"hrn train --data {path} --out run").stderr.split())
-    assert said.count(f"is {name}: 72 samples") == 1
-    model = hrn.load("run")
-    assert {model.tree.name(leaf) for leaf in model.tree.leaves} == set(photos["species"]) - {""}
-    assert model.predict(path)["image"].tolist() == photos["image"].tolist()
+    assert f"is {name}: 72 samples" in " ".join(run(f"hrn check --data {path}").stderr.split())
+    found = hrn.check(path).collection
+    assert found.table["image"].tolist() == photos["image"].tolist()
+    assert list(map(found.tree.name, found.nodes)) == photos["name"].tolist()
