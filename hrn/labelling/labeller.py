@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 from hrn import progress
 from hrn.data.read import Data, Levels, TreeSource
 from hrn.errors import HrnError
-from hrn.labelling.predictions import Accuracy, Predictions, Embedding, SpotChecks
+from hrn.labelling.predictions import Accuracy, Embedding, Evaluation, Predictions, SpotChecks
 from hrn.labelling.job import Job, open_job
 from hrn.labelling.journal import (
     CHECKED,
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from hrn.inference.classifier import Classifier
 
 _LONGEST_NAME = 200
-_EMBEDDING_GROWTH = 1.25
+_EMBEDDING_GROWTH = 1.5
 
 
 class Verdict(NamedTuple):
@@ -81,7 +82,9 @@ class Labeller:
         count = len(job.samples.ids)
         self._features = np.empty((count, 0), np.float16)
         self._ready, self._unreadable = np.zeros(count, bool), np.zeros(count, bool)
-        self._predictions = Predictions.blank(self.journal.state, Embedding.blank(count))
+        self._embedding = Embedding.blank(count)
+        self._predictions = self._evaluated = Predictions.blank(self.journal.state, self._embedding)
+        self.evaluation = Evaluation([], False)
         self._views: Views | None = None
         self._fitting = Lock()
         self._undo: list[int] = []
@@ -146,12 +149,14 @@ class Labeller:
 
     def accuracy(self) -> Accuracy | None:
         """How often the proposed leaf is right, with its interval; None with few spot checks."""
-        curve = self.update().predictions.curve
+        self.update()
+        curve = self.evaluate().curve
         return curve[-1] if curve else None
 
     def has_plateaued(self) -> bool:
         """Whether more labels have stopped helping."""
-        return self.update().predictions.plateau
+        self.update()
+        return self.evaluate().plateau
 
     def train(self, out: str | Path | None = None, **settings: Any) -> "Classifier":
         """`hrn.train` on the answers so far. The spot checks are its test split."""
@@ -281,31 +286,48 @@ class Labeller:
     @property
     def is_behind(self) -> bool:
         """Whether `fit` has something to do."""
-        outdated = (
-            self._predictions.state is not self.journal.state
-            and self._predictions.embedding.ready.any()
-        )
-        return bool(outdated) or self._has_grown()
+        fitted, embedding = self._predictions, self._embedding
+        outdated = fitted.state is not self.journal.state or fitted.embedding is not embedding
+        return outdated and bool(embedding.ready.any())
 
-    def _has_grown(self) -> bool:
-        have, used = self._ready.sum(), self._predictions.embedding.ready.sum()
-        return bool(have > used and (not self.waiting or have >= max(24, _EMBEDDING_GROWTH * used)))
+    def project(self) -> None:
+        """Build the embedding anew, once all the features are there or a good many more."""
+        from hrn.labelling.learner import build_embedding
+
+        have, used = self._ready.sum(), self._embedding.ready.sum()
+        if have > used and (not self.waiting or have >= max(24, _EMBEDDING_GROWTH * used)):
+            shuffled = self.checks.shuffled
+            self._embedding = build_embedding(self._features, shuffled[self._ready[shuffled]])
 
     def fit(self) -> None:
-        """Bring the predictions up to date with the answers, and with the features that are ready."""
+        """Bring the predictions up to date with the answers and the embedding."""
         with self._fitting:
-            if not self.is_behind:
-                return
-            from hrn.labelling.learner import predict, build_embedding
+            if self.is_behind:
+                from hrn.labelling.learner import predict
 
-            embedding, shuffled = self._predictions.embedding, self.checks.shuffled
-            if self._has_grown():
-                embedding = build_embedding(self._features, shuffled[self._ready[shuffled]])
-            state = self.journal.state
-            checks = self.checks.answered(state, self._unreadable)
-            self._predictions = predict(
-                state, embedding, checks, self.checks.with_companions(checks)
-            )
+                state = self.journal.state
+                self._predictions = predict(state, self._embedding, *self._held_out(state))
+
+    def evaluate(self) -> Evaluation:
+        """Score the last fit on the spot checks. The result also stays as `evaluation`."""
+        if (fitted := self._predictions) is not self._evaluated:
+            from hrn.labelling.learner import evaluate
+
+            self.evaluation = evaluate(fitted, *self._held_out(fitted.state))
+            self._evaluated = fitted
+        return self.evaluation
+
+    def _held_out(self, state: State) -> tuple[np.ndarray, np.ndarray]:
+        checks = self.checks.answered(state, self._unreadable)
+        return checks, self.checks.with_companions(checks)
+
+    def heat_map(self, row: int) -> Image.Image:
+        """A photo, glowing where it speaks for its label or else for its best candidate."""
+        from hrn.labelling.learner import heat_map
+
+        if self.encoder is None or not self._predictions.embedding.ready[row]:
+            raise HrnError("This photo has not been looked at yet.")
+        return heat_map(self._predictions, self.encoder, self.job.samples.photo(row), row)
 
     def update(self) -> Views:
         """The views, once every photo has been looked at and every answer learned."""
@@ -315,6 +337,7 @@ class Labeller:
                 pass
             for error in list(self.errors.values())[:3]:
                 progress.log.warning("%s It is not asked about.", error)
+        self.project()
         self.fit()
         return self.views()
 

@@ -4,7 +4,7 @@ There is no torch here, so the page can open before that has been imported.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,8 @@ from hrn.labelling.journal import State
 from hrn.taxonomy import ROOT
 
 CANDIDATES = 5
+LEAST_DOUBT = 3.0
+"""From this `doubt` on, a label is a suspect."""
 SPOT_CHECK_EVERY = 10
 LEAST_SPOT_CHECKS = 10
 """With fewer, an interval would say nothing."""
@@ -37,7 +39,7 @@ class SpotChecks:
     def draw(cls, ids: np.ndarray, observations: np.ndarray) -> Self:
         hashes = pd.util.hash_array(ids.astype(object))
         shuffled = np.argsort(hashes, kind="stable")
-        # A photo's own hashes decides, so adding photos to the folder moves none out of the sample.
+        # A photo's own hash decides, so adding photos to the folder moves none out of the sample.
         firsts = shuffled[~pd.Series(observations[shuffled]).duplicated().to_numpy()]
         rows = firsts[hashes[firsts] % SPOT_CHECK_EVERY == 0][:_MOST_SPOT_CHECKS]
         return cls(shuffled, rows if len(rows) >= LEAST_SPOT_CHECKS else rows[:0], observations)
@@ -64,28 +66,37 @@ class Accuracy(NamedTuple):
     """The ends of the 95% Wilson interval."""
 
 
-class Embedding(NamedTuple):
-    """The photos as points whose products say how alike they look. No label shapes it."""
+class Evaluation(NamedTuple):
+    curve: list[Accuracy]
+    """By growing numbers of labels, the last with all. Empty with too few spot checks."""
+    plateau: bool
+    """Whether more labels have stopped helping."""
 
+
+class Embedding(NamedTuple):
+    """The photos as unit vectors, with a graph of nearest neighbours. No label shapes it."""
+
+    axes: np.ndarray
+    """[F, D] the projection from centred features."""
     points: np.ndarray
-    """[P, D] float32 unit vectors, and 0 for a photo without features."""
+    """[P, D] float32, and 0 for a photo without features."""
     ready: np.ndarray
     """[P] bool: the photos with features."""
+    density: np.ndarray
+    """[P] the mean cosine to the nearest neighbours."""
     pool: np.ndarray
-    """[Q] a random part of those, which stands in for all."""
+    """[Q] a random part of the photos, which stands in for all."""
     neighbours: np.ndarray
     """[Q, K] positions in `pool`: each photo itself, then its nearest."""
     similarities: np.ndarray
     """[Q, K] their cosines."""
-    usual: float
-    """The typical cosine between near neighbours."""
 
     @classmethod
     def blank(cls, count: int) -> Self:
-        """Before any photo has been looked at."""
-        nobody = np.zeros((0, 1), np.int64)
-        points, ready = np.zeros((count, 1), np.float32), np.zeros(count, bool)
-        return cls(points, ready, nobody[:, 0], nobody, nobody.astype(np.float32), 0.5)
+        """Before any photo has been encoded."""
+        nobody, zeros = np.zeros((0, 1), np.int64), np.zeros((count, 1), np.float32)
+        ready = np.zeros(count, bool)
+        return cls(zeros[:1], zeros, ready, zeros[:, 0], nobody[:, 0], nobody, zeros[:0])
 
 
 class Predictions(NamedTuple):
@@ -95,19 +106,19 @@ class Predictions(NamedTuple):
     embedding: Embedding
     candidates: np.ndarray
     """[P, CANDIDATES] the likeliest nodes, then `ROOT`: under an open photo's label, and outside
-    a finished photo's."""
+    a finished or doubtful one's."""
     probabilities: np.ndarray
-    """[P, CANDIDATES] their probabilities. The rest is for the label, or for something new."""
+    """[P, CANDIDATES]. The rest is for the label, or for something new."""
     doubt: np.ndarray
-    """[P] the log-odds that a label is wrong, and -inf where that cannot be told."""
-    familiarity: np.ndarray
-    """[P] the cosine to the labelled photos of the likeliest class, in units of `embedding.usual`."""
+    """[P] by how much the best logit outside a label leads, and -inf where that cannot be told."""
+    novelty: np.ndarray
+    """[P] the probability that a photo's class has no label yet."""
     coverage: np.ndarray
     """[Q] the cosine from each photo of the pool to the nearest that has been answered."""
-    curve: list[Accuracy]
-    """By growing numbers of labels, the last with all. Empty with too few spot checks."""
-    plateau: bool
-    """Whether more labels have stopped helping."""
+    model: Any = None
+    """The `PrototypeClassifier`, once there is a class."""
+    bias: float = 0
+    """What the spot checks have added to its log-odds."""
 
     @classmethod
     def blank(cls, state: State, embedding: Embedding) -> Self:
@@ -118,8 +129,6 @@ class Predictions(NamedTuple):
             candidates=np.full((count, CANDIDATES), ROOT),
             probabilities=np.zeros((count, CANDIDATES), np.float32),
             doubt=np.full(count, -np.inf, np.float32),
-            familiarity=np.zeros(count, np.float32),
+            novelty=np.zeros(count, np.float32),
             coverage=np.full(len(embedding.pool), -1, np.float32),
-            curve=[],
-            plateau=False,
         )

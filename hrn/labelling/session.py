@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event, Lock, Thread
+from time import monotonic
 from typing import TYPE_CHECKING, Self
 
 from hrn import progress
@@ -53,7 +54,8 @@ class Session:
 
     def __enter__(self) -> Self:
         self._repeat("Looking at the photos", self._embed, _SAVE_SECONDS)
-        self._repeat("Learning", self.labeller.fit, _FIT_SECONDS)
+        self._repeat("Learning", self.labeller.fit, _FIT_SECONDS, rest=0)
+        self._repeat("Measuring the accuracy", self.labeller.evaluate, _SAVE_SECONDS)
         self._repeat("Writing the table", self.labeller.save, _SAVE_SECONDS)
         return self
 
@@ -131,17 +133,23 @@ class Session:
                 for _ in rows:
                     self.failures.pop("Looking at the photos", None)
                     if self._stopping.is_set():
-                        break
+                        return
+                    self.labeller.project()
+        self.labeller.project()
 
-    def _repeat(self, name: str, work: Callable[[], None], pause: float) -> None:
+    def _repeat(self, name: str, work: Callable[[], object], pause: float, rest: int = 5) -> None:
+        """Between its turns, `work` waits for `pause` seconds plus `rest` times its last one."""
+
         def loop() -> None:
             while not self._stopping.is_set():
+                start = monotonic()
                 try:
                     work()
                     self.failures.pop(name, None)
                 except Exception as error:
                     self.failures[name] = _explained(error, logged=name not in self.failures)
-                self._stopping.wait(_RETRY_SECONDS if name in self.failures else pause)
+                wait = pause + rest * (monotonic() - start)
+                self._stopping.wait(_RETRY_SECONDS if name in self.failures else wait)
 
         self._start(loop)
 

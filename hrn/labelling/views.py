@@ -1,28 +1,29 @@
-"""What to show a person: the next questions, proposals to confirm, suspects and strangers."""
+"""What to show a person: the next questions, proposals to confirm, suspects and novel photos."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster import hierarchy
 
-from hrn.labelling.predictions import SPOT_CHECK_EVERY, Predictions, SpotChecks
 from hrn.labelling.journal import NOT_A_SUBJECT, PERSON, UNSURE, State
+from hrn.labelling.predictions import LEAST_DOUBT, SPOT_CHECK_EVERY, Predictions, SpotChecks
 from hrn.taxonomy import ROOT, positions_by_value
 
 LEAST_CONFIDENCE = 0.25
 """A candidate that is less likely is not proposed."""
-LEAST_DOUBT = 3.0
-"""The log-odds against a label from which it is a suspect."""
-UNFAMILIAR = 0.55
+LEAST_NOVELTY = 0.5
 GROUP_SIZE = 60
-REACH = 0.4
-"""How far a label teaches, as a share of the usual distance between neighbours."""
-CERTAIN_WORTH = 0.1
+BANDWIDTH = 1.0
+"""How far a label teaches, as a multiple of the usual distance between neighbours."""
+LEAST_WORTH = 0.1
+"""What a photo with a sure proposal counts for, where one with none counts 1 more."""
 _TIERS = (0.9, 0.6, 0.0)
-_CLUSTER_LIKENESS = 0.9
+_CLUSTER_RADIUS = 1.0
+"""As a multiple of the distance from a cluster's centre to its nearest neighbours."""
 
 
 class Group(NamedTuple):
@@ -54,16 +55,12 @@ class Views:
     def ranked(self) -> tuple[np.ndarray, np.ndarray]:
         """[P, K] twice: the candidates that still stand, then `ROOT`, and their probabilities."""
         state, tree, fitted = self.state, self.state.tree, self.predictions.state.tree
-        nodes, probabilities = (
-            self.predictions.candidates.copy(),
-            self.predictions.probabilities.copy(),
-        )
+        nodes = self.predictions.candidates.copy()
+        probabilities = self.predictions.probabilities.copy()
         if fitted.paths != tree.paths:
             moved = (tree.index(path) for path in fitted.paths)
             nodes = np.array([*(ROOT if node is None else node for node in moved), ROOT])[nodes]
-        stale = state.changed > self.predictions.state.version
-        stale &= state.labels != ROOT
-        nodes[stale] = ROOT
+        nodes[self._is_stale & (state.labels != ROOT)] = ROOT
         for row, answer in enumerate(state.answers):
             if answer.rejected:
                 out = np.isin(nodes[row], [tree.index(path) for path in answer.rejected])
@@ -71,14 +68,18 @@ class Views:
                 nodes[row, out] = ROOT
         order = np.argsort(nodes == ROOT, axis=1, kind="stable")
         probabilities[nodes == ROOT] = 0
-        return np.take_along_axis(nodes, order, 1), np.take_along_axis(
-            probabilities, order, 1
-        ).clip(0, 1)
+        probabilities = np.take_along_axis(probabilities, order, 1).clip(0, 1)
+        return np.take_along_axis(nodes, order, 1), probabilities
+
+    @cached_property
+    def _is_stale(self) -> np.ndarray:
+        """[P] bool: answered since the fit."""
+        return self.state.changed > self.predictions.state.version
 
     @cached_property
     def confidence(self) -> np.ndarray:
-        """[P] the chance of each open photo's best candidate."""
-        return self.ranked[1][:, 0] * self.is_open
+        """[P] the probability of each open photo's best candidate."""
+        return self.ranked[1][:, 0] * self.is_open * (self.predictions.doubt <= LEAST_DOUBT)
 
     @cached_property
     def proposed(self) -> np.ndarray:
@@ -88,23 +89,20 @@ class Views:
     @cached_property
     def suspects(self) -> np.ndarray:
         """The photos whose label can be judged, the most doubtful first."""
-        fresh = self.state.changed <= self.predictions.state.version
-        rows = np.flatnonzero(
-            np.isfinite(self.predictions.doubt) & fresh & (self.ranked[0][:, 0] != ROOT)
-        )
-        rows = rows[~self.state.is_open[rows]]
-        return rows[np.argsort(-self.predictions.doubt[rows], kind="stable")]
+        doubt = self.predictions.doubt
+        judged = np.isfinite(doubt) & (~self.state.is_open | (doubt > LEAST_DOUBT))
+        rows = np.flatnonzero(judged & (self.ranked[0][:, 0] != ROOT))
+        return rows[np.argsort(-doubt[rows], kind="stable")]
 
     @cached_property
     def members(self) -> dict[str, np.ndarray]:
         """[P] bool for each view that is a set of photos."""
         state, predictions = self.state, self.predictions
         rows = np.arange(len(state.answers))
-        judged = predictions.candidates[:, 0] != ROOT
         return {
             "confirm": self.is_open,
             "suspects": np.isin(rows, self.suspects) & (predictions.doubt > LEAST_DOUBT),
-            "unknown": self.is_open & judged & (predictions.familiarity < UNFAMILIAR),
+            "unknown": self.is_open & (predictions.novelty > LEAST_NOVELTY),
             "sample": np.isin(rows, self.waiting_checks),
             "unsure": state.sources == UNSURE,
             "empty": state.labels == state.tree.index(NOT_A_SUBJECT),
@@ -118,9 +116,7 @@ class Views:
         due = asked // SPOT_CHECK_EVERY - (len(self.checks.rows) - len(waiting))
         checks = waiting[: np.clip(due, 0, count // 4 + 1)]
         free = self.is_open & ~shown & ~self.checks.with_companions(self.waiting_checks)
-        rows = [
-            row for row, _ in zip(self._most_informative(free, shown), range(count - len(checks)))
-        ]
+        rows = list(islice(self._most_informative(free, shown), count - len(checks)))
         if len(rows) + len(checks) < count:
             checks = waiting[: count - len(rows)]
         return np.array(rows, dtype=np.int64), checks
@@ -139,17 +135,17 @@ class Views:
         """
         state, embedding, free = self.state, self.predictions.embedding, free.copy()
         pool = embedding.points[embedding.pool]
-        reach = REACH * (1 - min(embedding.usual, 0.9)) / 0.4
+        bandwidth = BANDWIDTH * max(0.1, 1 - embedding.density[embedding.pool].sum() / max(1, len(pool)))
 
         def kernel(cosines: np.ndarray) -> np.ndarray:
-            return np.exp((cosines - 1) / reach)
+            return np.exp((cosines - 1) / bandwidth)
 
-        newer = np.flatnonzero(shown | (state.changed > self.predictions.state.version))[-1000:]
+        newer = np.flatnonzero(shown | self._is_stale)[-1000:]
         nearest = (pool @ embedding.points[newer].T).max(axis=1, initial=-1)
         covered = kernel(np.maximum(self.predictions.coverage, nearest))
         # Someone who has just stopped at a family is in no hurry to be asked for its species.
         patience = np.where(state.sources == PERSON, 0.2, 1)
-        worth = ((CERTAIN_WORTH + 1 - self.confidence) * self.is_open * patience)[embedding.pool]
+        worth = ((LEAST_WORTH + 1 - self.confidence) * self.is_open * patience)[embedding.pool]
         near, near_worth = kernel(embedding.similarities), worth[embedding.neighbours]
         while free[embedding.pool].any():
             gains = ((near - covered[embedding.neighbours]).clip(0) * near_worth).sum(axis=1)
@@ -232,19 +228,22 @@ class Views:
 
     def _clusters(self, among: np.ndarray, shown: np.ndarray) -> Iterator[Group]:
         """Typical photos with those that look like them, so that one name labels many."""
-        embedding, left = self.predictions.embedding, among.copy()
-        for seed in self._most_informative(among, shown):
+        embedding, rows = self.predictions.embedding, np.flatnonzero(among)
+        left, points, alone = among.copy(), embedding.points[rows], []
+        for seed in self._most_informative(among & embedding.ready, shown):
             if not left[seed]:
                 continue
-            if not embedding.ready[seed]:
-                continue
-            likeness = np.where(left, embedding.points @ embedding.points[seed], -1)
-            likeness[seed] = 2
-            rows = np.flatnonzero(likeness > _CLUSTER_LIKENESS * embedding.usual)
-            rows = rows[np.argsort(-likeness[rows])[:GROUP_SIZE]]
-            left[rows] = False
-            yield Group("cluster", ROOT, self._by_likeness(rows))
-        yield from _pieces("unknown", ROOT, self.checks.shuffled[left[self.checks.shuffled]])
+            distances = np.where(left[rows], 1 - points @ embedding.points[seed], np.inf)
+            near = np.flatnonzero(distances <= _CLUSTER_RADIUS * (1 - embedding.density[seed]))
+            cluster = np.union1d(seed, rows[near[np.argsort(distances[near])[:GROUP_SIZE]]])
+            left[cluster] = False
+            if len(cluster) > 1:
+                yield Group("cluster", ROOT, self._by_likeness(cluster))
+            elif len(alone := [*alone, seed]) == GROUP_SIZE:
+                yield from self._alike("unknown", ROOT, np.array(alone))
+                alone = []
+        rest = self.checks.shuffled[left[self.checks.shuffled]]
+        yield from self._alike("unknown", ROOT, np.append(np.array(alone, np.int64), rest))
 
     def _surest_first(self, rows: np.ndarray) -> np.ndarray:
         return rows[np.argsort(-self.confidence[rows], kind="stable")]

@@ -109,7 +109,7 @@ def label_app(session: Session) -> FastAPI:
     def status() -> dict[str, Any]:
         labeller.journal.refresh()
         learning, views, total = labeller.is_behind, labeller.views(), len(samples.ids)
-        curve = [point._asdict() for point in views.predictions.curve]
+        curve = [point._asdict() for point in labeller.evaluation.curve]
         answered = len(labeller.checks.answered(views.state, views.unreadable))
         counts = {name: int(rows.sum()) for name, rows in views.members.items()}
         readable = total - counts["unreadable"]
@@ -124,7 +124,7 @@ def label_app(session: Session) -> FastAPI:
             | {"photos": readable, "finished": readable - counts["confirm"], "coarse": coarse},
             "accuracy": curve[-1] if curve else None,
             "curve": curve,
-            "plateau": views.predictions.plateau,
+            "plateau": labeller.evaluation.plateau,
             "spotChecks": {
                 "possible": len(labeller.checks.rows),
                 "needed": LEAST_SPOT_CHECKS,
