@@ -65,7 +65,13 @@ Model = Annotated[
     Path | None,
     Option(help="A run folder or model file (default: the newest run).", metavar="RUN"),
 ]
-Backbone = Annotated[str | None, Option(help="Any timm model.", metavar="NAME")]
+Backbone = Annotated[
+    str | None,
+    Option(help="auto (default), or timm or open_clip names joined by +.", metavar="NAME"),
+]
+Letterbox = Annotated[bool | None, Option(help="Pad photos to a square, and do not stretch them.")]
+Averaging = Annotated[str | None, Option(help="Views to average.", metavar="none|flips|turns")]
+SecondLook = Annotated[bool | None, Option(help="Find the subject, and encode a crop of it.")]
 ImageSize = Annotated[int | None, Option(help="The network's input side, in pixels.", metavar="N")]
 Epochs = Annotated[int | None, Option(help="Passes over the training photos.", metavar="N")]
 BatchSize = Annotated[int | None, Option(help="Photos per step.", metavar="N")]

@@ -16,6 +16,7 @@ from hrn.data.splits import tie_near_copies
 from hrn.encoders.backbone import Backbone
 from hrn.encoders.embedding import embed
 from hrn.encoders.encoder import Encoder
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.errors import HrnError
 from hrn.files import write_json
 from hrn.images.digests import digest
@@ -24,7 +25,7 @@ from hrn.runs import Run
 from hrn.training.checkpoint import Checkpoint
 from hrn.training.recipes import fit_model
 from hrn.training.saving import save_results
-from hrn.training.setup import as_training_sees, pretrained_encoder, read_photos
+from hrn.training.setup import as_training_sees, read_photos
 
 from .cell_names import cell_folder
 from .grid import Cell

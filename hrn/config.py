@@ -13,8 +13,10 @@ from pydantic_core import ErrorDetails
 
 from hrn.errors import HrnError, unknown
 
+AUTO = "auto"
 SMALL_VIT = "vit_small_patch14_reg4_dinov2.lvd142m"
 BASE_VIT = "vit_base_patch14_reg4_dinov2.lvd142m"
+SIGLIP = "hf-hub:timm/ViT-B-16-SigLIP2"
 
 Recipe = Literal["auto", "frozen", "finetune", "paper"]
 RECIPES = get_args(Recipe)
@@ -87,9 +89,10 @@ class DataSettings(Settings):
 class EncoderSettings(Settings):
     """How photos become features. `--backbone auto` chooses what is left at None."""
 
-    backbone: str = SMALL_VIT
-    """A timm or open_clip name, or several joined by `+`."""
+    backbone: str = AUTO
+    """`auto`, a timm or open_clip name, or several joined by `+`."""
     image_size: Annotated[int, Field(ge=28, le=2048)] = 308
+    """The first backbone's input side. `auto` may take three quarters of it."""
     letterbox: bool | None = None
     """Whether a photo is padded to a square, and not stretched."""
     averaging: Averaging | None = None
@@ -178,15 +181,17 @@ class Config(HeadSettings, EncoderSettings, DataSettings):
             raise HrnError("--degrade acts on relabelled photos, so it needs --relabel above 0.")
         if self.recipe == "paper" and not self.tunes_backbone:
             raise HrnError("The paper recipe trains everything, so --backbone-rate cannot be 0.")
+        if self.recipe == "paper" and (self.backbone == AUTO or "+" in self.backbone):
+            raise HrnError("The paper recipe takes one --backbone, by its name.")
 
 
 def recipe_defaults(recipe: str, wanted: Config, on_gpu: bool) -> dict[str, Any]:
     """What `recipe` sets. `wanted` holds the user's choices, which some of it follows."""
     if recipe == "frozen":
-        return {"backbone": BASE_VIT, "image_size": 448} if on_gpu else {}
-    if recipe == "finetune":
-        # A network trained on ImageNet's labels has further to go than a self-supervised one.
-        near = "dino" in wanted.backbone
+        return {"image_size": 448 if on_gpu else 224 if wanted.backbone == AUTO else 308}
+    if recipe in ("auto", "finetune"):
+        # A network trained on ImageNet's labels has further to go than one trained on the web.
+        near = any(word in wanted.backbone.lower() for word in (AUTO, "dino", "clip", "siglip"))
         return _FINETUNE | ({} if near else _FINETUNE_FURTHER)
     paper = _PAPER | ({"taxonomy": "cub-paper"} if wanted.dataset == "cub" else {})
     if wanted.relabel == 0.9 and wanted.dataset:
@@ -197,7 +202,6 @@ def recipe_defaults(recipe: str, wanted: Config, on_gpu: bool) -> dict[str, Any]
 
 
 _FINETUNE = {
-    "backbone": BASE_VIT,
     "image_size": 448,
     "epochs": 6,
     "batch_size": 32,

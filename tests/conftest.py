@@ -86,6 +86,34 @@ def tiny_resnet(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    """An open_clip model with random weights and both towers."""
+    import json
+
+    import open_clip
+    import torch
+    from safetensors.torch import save_file
+
+    folder = tmp_path_factory.mktemp("clip")
+    vision = {"image_size": 32, "patch_size": 16, "width": 32, "head_width": 16, "layers": 2}
+    text = {"context_length": 16, "width": 16, "heads": 2, "layers": 1}
+    settings = {"embed_dim": 24, "vision_cfg": vision, "text_cfg": text}
+    torch.manual_seed(0)
+    save_file(open_clip.CLIP(**settings).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": settings}))
+    return f"local-dir:{folder}"
+
+
+@pytest.fixture
+def tiny_auto(tiny_vit, tiny_clip, monkeypatch):
+    """`--backbone auto` chooses among tiny backbones."""
+    monkeypatch.setattr("hrn.encoders.pretrained.SMALL_VIT", tiny_vit)
+    monkeypatch.setattr("hrn.encoders.pretrained.BASE_VIT", tiny_vit)
+    monkeypatch.setattr("hrn.encoders.pretrained.SIGLIP", tiny_clip)
+    monkeypatch.setattr("hrn.encoders.pretrained._FURTHER_SIZE", 32)
+
+
+@pytest.fixture(scope="session")
 def creatures(tmp_path_factory):
     """A label table of 3 orders, 6 families and 12 species: 96 training and 48 test pictures."""
     from hrn.data.synthetic import draw_creatures

@@ -16,9 +16,10 @@ from hrn.data.collection import Collection
 from hrn.data.read import read_collection
 from hrn.encoders.backbone import Backbone
 from hrn.encoders.encoder import Encoder
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.models.model import Model
 from hrn.training.recipes import fit_model
-from hrn.training.setup import as_training_sees, pretrained_encoder, resolve
+from hrn.training.setup import as_training_sees, resolve
 
 _BENCHMARKS = ("cub", "aircraft", "cars")
 

@@ -17,13 +17,14 @@ from torch import Tensor
 
 from hrn.data.collection import Collection
 from hrn.data.relabel import relabel
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.fitting.head import HeadFitter
 from hrn.labelling.contact_sheet import write_contact_sheet
 from hrn.labelling.proposals import METHODS, PHOTO_SETTINGS, by_graph, propose
 from hrn.labelling.suspects import find_suspects
 from hrn.taxonomy import ROOT
 from hrn.training.recipes import head_fitter
-from hrn.training.setup import as_training_sees, pretrained_encoder, resolve
+from hrn.training.setup import as_training_sees, resolve
 
 from .common import photos, show
 from .scenarios import quarter_of_leaves, unlisted_leaves

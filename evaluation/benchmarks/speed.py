@@ -20,6 +20,7 @@ from PIL import Image
 
 import hrn
 from hrn.data.readers.taxonomies import read_taxonomy
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.fitting import step
 from hrn.fitting.loop import train_epochs
 from hrn.images.augmentation import paper_augmentation
@@ -29,7 +30,7 @@ from hrn.models.losses import tree_loss
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import Taxonomy
-from hrn.training.setup import pretrained_encoder, resolve
+from hrn.training.setup import resolve
 from hrn.training.sources import PhotoSource
 
 from . import plain

@@ -4,21 +4,24 @@ import hashlib
 import inspect
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from threading import Lock
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from threading import Lock, RLock
 from typing import Annotated, Any, Self
 
 import numpy as np
 import timm
 import torch
 from pydantic import Field, TypeAdapter
+from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from hrn import devices
 from hrn.encoders import clip
 from hrn.encoders.encoder import Extraction, Schedule
+from hrn.encoders.fusion import fused
 from hrn.errors import HrnError, unknown
 from hrn.images.loading import DECODING_THREADS
 from hrn.images.preprocessing import View
@@ -30,6 +33,7 @@ _CPU_PIXELS = 400_000
 """A core's batch: small enough for its cache, and large enough to repay reading the weights."""
 _MOST_CPU_WORKERS = 8
 _gpu = Lock()
+_deriving = RLock()
 
 _Size = Annotated[int, Field(ge=1, le=4096)]
 _Colour = Annotated[list[float], Field(min_length=3, max_length=3)]
@@ -65,7 +69,7 @@ class Backbone(nn.Module):
         self.spec = spec
         self.view = View(spec.size, spec.resize)
         self.width = spec.width
-        self._digest: bytes | None = None
+        self._derived: dict[object, Any] = {}
         for name, values in (("mean", spec.mean), ("std", spec.std)):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
         self.eval()
@@ -76,6 +80,7 @@ class Backbone(nn.Module):
 
     def to_device(self, device: torch.device) -> Self:
         """Move to `device`, in the form that is fastest there."""
+        self._derived = {}
         if device.type == "cpu" and devices.fast_dtype(device) == torch.bfloat16:
             # On a CPU, plain products in bf16 take half the time of torch's fused attention.
             for module in self.modules():
@@ -85,7 +90,7 @@ class Backbone(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """The last map: [B, F, H, W] from a convolutional model, [B, T, F] from a ViT."""
-        return self.model.forward_features((pixels - self.mean) / self.std)
+        return self.model.forward_features(self._normalised(pixels))
 
     def pool(self, feature_map: Tensor) -> Tensor:
         """[B, width] the model's own pooling; beside a class token, the mean patch token too."""
@@ -99,38 +104,40 @@ class Backbone(nn.Module):
     @property
     def attends(self) -> bool:
         """Whether this is a plain ViT, whose class token's attention shows the subject."""
-        model = self.model
-        return (
-            type(model) is timm.models.VisionTransformer
-            and model.has_class_token
-            and len(model.blocks) > 1
-        )
+        return self._is_vit and self.model.has_class_token
 
     def look(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
         """Features [B, width], and the last block's attention [B, H, W] if the model `attends`."""
         if not self.attends:
             return self.pool(self(pixels)), None
-        last, [(patches, prefix)] = self.model.forward_intermediates(
-            (pixels - self.mean) / self.std, [-2], return_prefix_tokens=True, output_fmt="NLC"
-        )
-        block = self.model.blocks[-1]
-        tokens = block.norm1(torch.cat([prefix[:, :1], patches], dim=1))
-        queries, keys, _ = (
-            block.attn.qkv(tokens).unflatten(2, (3, block.attn.num_heads, -1)).unbind(2)
-        )
-        logits = (block.attn.q_norm(queries[:, :1]) * block.attn.k_norm(keys[:, 1:])).sum(dim=3)
-        attention = (block.attn.scale * logits.float()).softmax(dim=1).mean(dim=2)
-        return self.pool(last), attention.unflatten(1, (math.isqrt(patches.shape[1]), -1))
+        return _attended(self.model, self._normalised(pixels))
+
+    def resized(self, size: int) -> "Backbone":
+        """The same ViT for pictures of another size. The two share their blocks."""
+
+        def build() -> Backbone:
+            model = deepcopy(self.model, {id(self.model.blocks): self.model.blocks})
+            model.set_input_size((size, size))
+            arguments = self.spec.arguments | {"img_size": size}
+            spec = replace(self.spec, arguments=arguments, size=size, resize=size)
+            return Backbone(model, spec).to(self.device)
+
+        return self if size == self.view.size else self._derive(size, build)
 
     @torch.no_grad()
     def extract(self, pictures: Sequence[np.ndarray]) -> Extraction:
-        on_cpu = self.device.type == "cpu"
+        on_cpu, dtype = self.device.type == "cpu", devices.fast_dtype(self.device)
         if on_cpu:
             torch.set_num_threads(self._threads_per_worker)
         pixels = devices.as_pixels(pictures, self.device)
         alone: AbstractContextManager = nullcontext() if on_cpu else _gpu
-        with alone, devices.autocast(self.device):
-            features, attention = self.look(pixels)
+        with alone:
+            if self._is_vit and dtype != torch.float16:  # which overflows without autocast
+                model = self._derive(dtype, lambda: fused(self.model, dtype))
+                features, attention = _attended(model, self._normalised(pixels).to(dtype))
+            else:
+                with devices.autocast(self.device):
+                    features, attention = self.look(pixels)
         return Extraction(
             features.float().cpu().numpy(), None if attention is None else attention.cpu().numpy()
         )
@@ -161,12 +168,14 @@ class Backbone(nn.Module):
     @property
     def key(self) -> bytes:
         """A digest of the spec, all the weights and the precision."""
-        if self._digest is None:
-            digest = hashlib.sha256(repr(self.spec).encode())
+
+        def digest() -> bytes:
+            whole = hashlib.sha256(repr(self.spec).encode())
             for tensor in self.weights():
-                digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
-            self._digest = digest.digest()
-        return self._digest + str(devices.fast_dtype(self.device)).encode()
+                whole.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
+            return whole.digest()
+
+        return self._derive("digest", digest) + str(devices.fast_dtype(self.device)).encode()
 
     def weights(self) -> list[Tensor]:
         """All the tensors on which the features depend."""
@@ -174,8 +183,30 @@ class Backbone(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         if mode:  # the weights are about to change
-            self._digest = None
+            self._derived = {}
         return super().train(mode)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_derived": {}}
+
+    @property
+    def _is_vit(self) -> bool:
+        """Whether timm's plain blocks and this class's pooling give the features."""
+        return (
+            type(self) is Backbone
+            and type(self.model) is timm.models.VisionTransformer
+            and all(type(block) is Block for block in self.model.blocks)
+        )
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        return (pixels - self.mean) / self.std
+
+    def _derive[T](self, name: object, build: Callable[[], T]) -> T:
+        """Something that is built once from the weights as they are now."""
+        with _deriving:
+            if name not in self._derived:
+                self._derived[name] = build()
+            return self._derived[name]
 
 
 def pretrained_backbone(name: str, size: int, drop_path: float = 0.0) -> Backbone:
@@ -283,6 +314,23 @@ def _pool(model: Any, feature_map: Tensor) -> Tensor:
         return pooled
     patches = feature_map[:, getattr(model, "num_prefix_tokens", 1) :].mean(dim=1)
     return torch.cat([pooled, _PATCH_WEIGHT * patches], dim=1)
+
+
+def _attended(vit: Any, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A ViT's features, and its class token's attention [B, H, W] in the last block, if any."""
+    if not vit.has_class_token:
+        return _pool(vit, vit.forward_features(inputs)), None
+    tokens = vit.norm_pre(vit._pos_embed(vit.patch_embed(inputs)))
+    *blocks, last = vit.blocks
+    for block in blocks:
+        tokens = block(tokens)
+    layer = last.attn
+    queries, keys, _ = (
+        layer.qkv(last.norm1(tokens)).unflatten(2, (3, layer.num_heads, -1)).unbind(2)
+    )
+    products = layer.q_norm(queries[:, :1]) * layer.k_norm(keys[:, vit.num_prefix_tokens :])
+    attention = (layer.scale * products.sum(dim=3, dtype=torch.float32)).softmax(dim=1).mean(dim=2)
+    return _pool(vit, vit.norm(last(tokens))), attention.unflatten(1, vit.patch_embed.grid_size)
 
 
 def _identify(name: str) -> tuple[str, dict[str, Any]]:

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional as F
 
-from hrn import progress
+from hrn import devices, progress
 from hrn.encoders.store import FeatureStore
 from hrn.errors import HrnError
 from hrn.images.digests import digest
@@ -39,6 +39,12 @@ def published_file(name: str, file: str) -> Path:
         )
     except FileNotFoundError:
         return Path(hf_hub_download(repository, file, revision=revision or None))
+
+
+def download(name: str) -> None:
+    """Fetch a model's files, unless they are at hand."""
+    for file in (_CONFIG, _WEIGHTS):
+        published_file(name, file)
 
 
 def is_clip(name: str) -> bool:
@@ -105,8 +111,8 @@ def embed_texts(name: str, texts: Sequence[str], device: torch.device) -> Tensor
         found = store.get(list(some))
         if missing := [key for key in some if key not in found]:
             tokenizer, encoder = tower()
-            with torch.no_grad():
-                fresh = encoder(tokenizer([some[key] for key in missing]).to(device))
+            with torch.no_grad(), devices.autocast(device):
+                fresh = encoder(tokenizer([some[key] for key in missing]).to(device)).float()
             found |= dict(zip(missing, fresh.cpu().numpy(), strict=True))
             store.put({key: found[key] for key in missing})
         vectors += [found[key] for key in keys[start : start + _TEXTS_AT_ONCE]]
@@ -121,7 +127,7 @@ def _text_tower(name: str, device: torch.device) -> tuple[Any, Any]:
         tower = open_clip.CustomTextCLIP(
             **{k: v for k, v in settings.items() if k != "custom_text"}
         ).text
-    weights = open_clip.convert_to_custom_text_state_dict(_tensors(name, ""))
+    weights = open_clip.model.convert_to_custom_text_state_dict(_tensors(name, ""))
     own = {key: weights[f"text.{key}"] for key in tower.state_dict()}
     tower.load_state_dict(own, assign=True)
     if getattr(tower, "attn_mask", None) is not None:

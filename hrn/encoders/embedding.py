@@ -15,14 +15,14 @@ from hrn.images.photo import Photo
 _MOST_BYTES_IN_MEMORY = 2**28
 
 
-def embed(encoder: Encoder, photos: Sequence[Photo]) -> Tensor:
+def embed(encoder: Encoder, photos: Sequence[Photo], task: str = "Embedding") -> Tensor:
     """[P, F] float16 features on the CPU, memory-mapped when they are many.
 
     Under torchrun each process embeds its share, and all receive the whole.
     """
     features = _allocate(len(photos), encoder.width)
     own = distributed.share(len(photos))
-    results = progress.track(encoder.stream(photos[own]), "Embedding", own.stop - own.start)
+    results = progress.track(encoder.stream(photos[own]), task, own.stop - own.start)
     for row, result in enumerate(results, own.start):
         if isinstance(result, HrnError):
             raise result

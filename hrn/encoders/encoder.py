@@ -3,23 +3,28 @@
 It needs no tree, no head and no torch. A runtime enters as an `Extractor`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import batched, chain, product
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from PIL import Image
 
-from hrn.config import Averaging
 from hrn.encoders import second_look
 from hrn.encoders.store import FeatureStore
 from hrn.errors import HrnError
 from hrn.images import preprocessing
 from hrn.images.digests import digest
 from hrn.images.loading import mapped_ahead
-from hrn.images.photo import Photo
-from hrn.images.preprocessing import TRANSFORMS, View, transformed
+from hrn.images.photo import Box, Photo
+from hrn.images.preprocessing import TRANSFORMS, Averaging, View, transformed
+
+_SHARED_SIDE = 336
+"""For a second look, a large photo is decoded once, with at least this side, for all its views."""
+_MOST_ENLARGEMENT = 1.25
+"""A crop that would be enlarged more than this is decoded again, in more detail."""
 
 
 class Extraction(NamedTuple):
@@ -48,6 +53,9 @@ class Extractor(Protocol):
     def key(self) -> bytes:
         """Changes with the weights, the normalisation and the precision."""
 
+    def resized(self, size: int) -> "Extractor":
+        """The same network for pictures of another size. Only the second look asks for it."""
+
     def extract(self, pictures: Sequence[np.ndarray]) -> Extraction:
         """From [S, S, 3] uint8 pictures. Several threads call this at once."""
 
@@ -62,6 +70,9 @@ class Views:
     letterbox: bool = False
     averaging: Averaging = "none"
     second_look: bool = False
+    """Whether a glance finds the subject first, and the backbones see a crop of it."""
+    glance: int = 112
+    """The side of the picture in that glance."""
 
 
 class Encoded(NamedTuple):
@@ -89,7 +100,13 @@ class Encoder[E: Extractor]:
     @property
     def is_plain(self) -> bool:
         """Whether a photo's features are one backbone's output for one picture."""
-        return len(self.backbones) == 1 and replace(self.views, letterbox=False) == Views()
+        views = self.views
+        return len(self.backbones) == 1 and views.averaging == "none" and not views.second_look
+
+    def cheapest(self) -> "Encoder":
+        """One plain look by the first backbone, at the size of the glance if there is one."""
+        first, views = self.backbones[0], self.views
+        return Encoder([first.resized(views.glance) if views.second_look else first])
 
     def view_of(self, backbone: Extractor) -> View:
         return replace(backbone.view, letterbox=self.views.letterbox)
@@ -97,11 +114,13 @@ class Encoder[E: Extractor]:
     def stream(self, photos: Iterable[Photo]) -> Iterator[Encoded | HrnError]:
         """Each photo's features, or the reason that it cannot be read."""
         store = FeatureStore() if self.cached else None
-        keys = {id(backbone): backbone.key if store else b"" for backbone in self.backbones}
+        finder = [self.backbones[0].resized(self.views.glance)] if self.views.second_look else []
+        networks = enumerate([*self.backbones, *finder])
+        keys = {id(network): network.key if store else b"%d" % at for at, network in networks}
 
         def work(batch: Sequence[Photo]) -> Sequence[Encoded | HrnError]:
             try:
-                return self._encode(batch, _Looks(store, keys))
+                return self._encode(_Looks(batch, store, keys, self.views.second_look))
             except HrnError as error:
                 return [error] if len(batch) == 1 else [work([photo])[0] for photo in batch]
 
@@ -123,83 +142,97 @@ class Encoder[E: Extractor]:
         pairs = zip(photos, self.stream(photos), strict=True)
         return [found.subject if isinstance(found, Encoded) else photo for photo, found in pairs]
 
-    def _encode(self, photos: Sequence[Photo], looks: "_Looks") -> list[Encoded]:
-        subjects = self._cropped(photos, looks) if self.views.second_look else photos
+    def _encode(self, looks: "_Looks") -> list[Encoded]:
+        rows = range(len(looks.photos))
+        if self.views.second_look:
+            _find_subjects(looks, self.backbones[0].resized(self.views.glance))
         parts = [
-            looks.at(subjects, backbone, self.view_of(backbone), self.views.averaging)[0] * scale
+            looks.at(rows, backbone, self.view_of(backbone), self.views.averaging)[0] * scale
             for backbone, scale in zip(
                 self.backbones, self.scales or [1] * len(self.backbones), strict=True
             )
         ]
-        return list(map(Encoded, np.concatenate(parts, axis=1), subjects))
+        return list(map(Encoded, np.concatenate(parts, axis=1), map(looks.subject, rows)))
 
-    def _cropped(self, photos: Sequence[Photo], looks: "_Looks") -> list[Photo]:
-        """Each photo cropped to its subject, unless that fills it already."""
-        finder, subjects, rows = self.backbones[0], list(photos), list(range(len(photos)))
-        for most_area in second_look.WORTH_CROPPING:
-            _, boxes = looks.at([subjects[row] for row in rows], finder, finder.view, "none")
-            small = {
-                row: box
-                for row, box in zip(rows, boxes, strict=True)
-                if box[2] * box[3] < most_area
-            }
-            for row, box in small.items():
-                subjects[row] = replace(
-                    subjects[row], box=second_look.within(subjects[row].box, box)
-                )
-            if not (rows := list(small)):
-                break
-        return subjects
+
+def _find_subjects(looks: "_Looks", finder: Extractor) -> None:
+    """Crop each photo to its subject, unless that fills it already."""
+    rows = np.arange(len(looks.photos))
+    for _ in range(second_look.MOST_GLANCES):
+        _, boxes = looks.at(rows.tolist(), finder, finder.view, "none")
+        areas = boxes[:, 2] * boxes[:, 3]
+        for row, box, area in zip(rows, boxes, areas, strict=True):
+            if area < second_look.WORTH_CROPPING:
+                looks.crops[row] = second_look.within(looks.crops[row], box)
+        if not len(rows := rows[areas < second_look.WORTH_ANOTHER_GLANCE]):
+            break
 
 
 class _Looks:
     """One batch's passes through the backbones. Each is kept as the features, then the box."""
 
-    def __init__(self, store: FeatureStore | None, keys: dict[int, bytes]) -> None:
-        self._store, self._keys = store, keys
-        self._known: dict[bytes, np.ndarray] = {}
+    def __init__(
+        self,
+        photos: Sequence[Photo],
+        store: FeatureStore | None,
+        keys: dict[int, bytes],
+        looks_twice: bool,
+    ) -> None:
+        self.photos = photos
+        self.crops: list[Box | None] = [None] * len(photos)
+        self._store, self._keys, self._looks_twice = store, keys, looks_twice
+        self._contents = [photo.fingerprint() for photo in photos]
+        self._decoded: dict[tuple, Image.Image] = {}
+
+    def subject(self, row: int) -> Photo:
+        photo, crop = self.photos[row], self.crops[row]
+        return replace(photo, box=second_look.within(photo.box, np.array(crop))) if crop else photo
 
     def at(
-        self, photos: Sequence[Photo], backbone: Extractor, view: View, averaging: Averaging
+        self, rows: Sequence[int], backbone: Extractor, view: View, averaging: Averaging
     ) -> tuple[np.ndarray, np.ndarray]:
         """The mean features [B, F] over the views, and the subject's box [B, 4] in the first."""
-        transforms, weights = (
-            TRANSFORMS[averaging],
-            self._keys[id(backbone)] or b"%d" % id(backbone),
-        )
-        contents = [(photo, photo.fingerprint()) for photo in photos]
-        asked = [
-            (
-                digest(f"{preprocessing.VERSION} {view} {how}".encode() + weights + content),
-                photo,
-                how,
-            )
-            for (photo, content), how in product(contents, transforms)
+        asked = list(product(rows, TRANSFORMS[averaging]))
+        steps = f"{preprocessing.VERSION} {view} {self._looks_twice}".encode()
+        network = steps + self._keys[id(backbone)]
+        keys = [
+            digest(network + f"{how} {self.crops[row]}".encode() + self._contents[row])
+            for row, how in asked
         ]
-        if self._store and (unknown := [key for key, *_ in asked if key not in self._known]):
-            self._known |= self._store.get(unknown)
-        if missing := {key: rest for key, *rest in asked if key not in self._known}:
-            fresh = dict(zip(missing, _extract(backbone, view, missing.values()), strict=True))
-            self._known |= fresh
+        known = self._store.get(keys) if self._store else {}
+        if missing := {k: pair for k, pair in zip(keys, asked, strict=True) if k not in known}:
+            fresh = dict(zip(missing, self._extract(backbone, view, missing.values()), strict=True))
+            known |= fresh
             if self._store:
                 self._store.put(fresh)
-        vectors = np.stack([self._known[key] for key, *_ in asked])
-        vectors = vectors.reshape(len(photos), len(transforms), -1)
+        vectors = np.stack([known[key] for key in keys])
+        vectors = vectors.reshape(len(rows), len(TRANSFORMS[averaging]), -1)
         return vectors[:, :, :-4].mean(axis=1), vectors[:, 0, -4:]
 
+    def _extract(
+        self, backbone: Extractor, view: View, wanted: Collection[tuple[int, tuple[int, bool]]]
+    ) -> np.ndarray:
+        """[K, F + 4] the features and the subject's box, for pairs of a row and a transform."""
+        pictures = {row: self._picture(row, view.resize) for row, _ in wanted}
+        squares = {row: view.of(picture) for row, picture in pictures.items()}
+        features, attention = backbone.extract([transformed(squares[r], *how) for r, how in wanted])
+        boxes = [second_look.WHOLE] * len(wanted)
+        if attention is not None and self._looks_twice:
+            sizes = [pictures[row].size for row, _ in wanted]
+            boxes = list(map(second_look.subject_box, attention, sizes))
+        return np.concatenate([features, boxes], axis=1)
 
-def _extract(backbone: Extractor, view: View, wanted: Iterable[Sequence]) -> np.ndarray:
-    """[K, F + 4] the features and the subject's box, for pairs of a photo and a transform."""
-    decoded: dict[Photo, tuple[np.ndarray, tuple[int, int]]] = {}
-    pictures, sizes = [], []
-    for photo, how in wanted:
-        if photo not in decoded:
-            picture = photo.open(view.resize)
-            decoded[photo] = view.of(picture), picture.size
-        pictures.append(transformed(decoded[photo][0], *how))
-        sizes.append(decoded[photo][1])
-    features, attention = backbone.extract(pictures)
-    boxes = [second_look.WHOLE] * len(sizes)
-    if attention is not None:
-        boxes = list(map(second_look.subject_box, attention, sizes))
-    return np.concatenate([features, boxes], axis=1)
+    def _picture(self, row: int, side: int) -> Image.Image:
+        """A photo as it is cropped now, with enough detail for a view of `side` pixels."""
+        if not self._looks_twice:
+            return self._open(row, None, side)
+        whole = self._open(row, None, max(side, _SHARED_SIDE))
+        if (crop := self.crops[row]) is None:
+            return whole
+        part = Photo(whole, box=crop).open()
+        return part if min(part.size) * _MOST_ENLARGEMENT >= side else self._open(row, crop, side)
+
+    def _open(self, row: int, crop: Box | None, side: int) -> Image.Image:
+        if (key := (row, crop, side)) not in self._decoded:
+            self._decoded[key] = (self.subject(row) if crop else self.photos[row]).open(side)
+        return self._decoded[key]

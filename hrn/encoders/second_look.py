@@ -4,23 +4,29 @@ A box is x, y, width and height, in fractions of the picture.
 """
 
 import numpy as np
-from scipy import ndimage
 
 WHOLE = np.array([0, 0, 1, 1], np.float32)
 
-WORTH_CROPPING = (0.7, 0.4)
-"""The most area that the first and the second crop may keep. A small subject is found roughly in
-the whole frame, and then exactly in that crop."""
+MOST_GLANCES = 3
+WORTH_CROPPING = 0.75
+"""A box with more of the area than this is not cropped."""
+WORTH_ANOTHER_GLANCE = 0.35
+"""A box with less is looked at again: a small subject is found roughly first, and then exactly."""
 
-_SMOOTHING = 0.7
-_LEAST_SIDE = 0.15
+_SMOOTHING = 0.5
+_ABOVE_BACKGROUND = 4
+_LEAST_SIDE = 0.25
 _LEAST_ASPECT = 0.75
 
 
 def subject_box(attention: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """[4] the box around the strongest region of `attention` [H, W] over a picture of `size`."""
+    from scipy import ndimage  # slow to import, and most models never get here
+
     smooth = ndimage.gaussian_filter(attention, _SMOOTHING)
-    regions, count = ndimage.label(smooth >= smooth.mean(), np.ones((3, 3)))
+    # A small subject leaves much attention to the background, parts of which pass the mean.
+    background = min(_ABOVE_BACKGROUND * np.quantile(attention, 0.25), smooth.max() / 2)
+    regions, count = ndimage.label(smooth >= max(smooth.mean(), background), np.ones((3, 3)))
     if not count:
         return WHOLE
     strongest = np.bincount(regions.ravel(), attention.ravel() ** 2)[1:].argmax()

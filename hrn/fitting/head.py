@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from hrn import devices
 from hrn.config import HeadSettings
 from hrn.fitting.loop import Checkpoints, FeatureSource, History, train_epochs
+from hrn.fitting.names import NamePrior
 from hrn.fitting.self_training import fit_whitening, infer_leaves
 from hrn.fitting.whitening import PCA, shape_neck
 from hrn.models.head import Head, Neck
@@ -39,6 +40,7 @@ class HeadFitter:
     """Whether the tree lists every leaf that a photo can show."""
     config: HeadSettings = field(default_factory=HeadSettings)
     device: torch.device = devices.CPU
+    names: NamePrior | None = None
 
     @cached_property
     def pca(self) -> PCA:
@@ -56,10 +58,25 @@ class HeadFitter:
         labels = PseudoLabels.as_given(self.labels).only(rows).given
         if not self.config.self_training:
             return PseudoLabels.as_given(labels)
-        shrinkage = self.config.self_training_shrinkage
-        return infer_leaves(
-            self.tree, self.pca.points, labels, rows, self.complete, shrinkage, start
+        infer = partial(
+            infer_leaves,
+            self.tree,
+            self.pca.points,
+            rows=rows,
+            complete=self.complete,
+            shrinkage=self.config.self_training_shrinkage,
+            prior=self.names.beside_features if self.names else None,
         )
+        targets = infer(labels, start=start)
+        if self.names is None:
+            return targets
+        coarse = torch.from_numpy(~self.tree.at_leaf(labels.numpy()))
+        orphans = rows[(coarse & (targets.weights.sum(dim=1) < 0.5))[rows]]
+        if (seeded := self.names.seeds(self.tree, labels, orphans)).equal(labels):
+            return targets
+        targets = infer(seeded)
+        targets.weights[seeded != labels, 0] = 1
+        return targets._replace(given=labels)
 
     @torch.no_grad()
     def prototypes(self, head: Head, targets: PseudoLabels) -> Tensor:

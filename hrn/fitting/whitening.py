@@ -31,10 +31,16 @@ class PCA(NamedTuple):
         centre = sample.mean(dim=0)
         unit = F.normalize(sample - centre, dim=1)
         axes = torch.linalg.eigh((unit.T @ unit).double())[1][:, -NECK_WIDTH:].float()
-        points = torch.empty(len(features), axes.shape[1])
-        for rows, place in zip(*(t.split(_ROWS_AT_ONCE) for t in (features, points)), strict=True):
-            torch.mm(F.normalize(rows.float() - centre, dim=1), axes, out=place)
-        return cls(centre, axes, points)
+        pca = cls(centre, axes, torch.empty(len(features), axes.shape[1]))
+        for rows, place in zip(
+            *(t.split(_ROWS_AT_ONCE) for t in (features, pca.points)), strict=True
+        ):
+            place.copy_(pca.project(rows))
+        return pca
+
+    def project(self, features: Tensor) -> Tensor:
+        """[B, D] from [B, F]."""
+        return F.normalize(features.float() - self.centre, dim=1) @ self.axes
 
 
 class Whitening(NamedTuple):
@@ -73,6 +79,10 @@ class Whitening(NamedTuple):
     def directions(self, points: Tensor) -> Tensor:
         """[B, D] unit vectors, whose products are the whitened cosines of `points` [B, D]."""
         return F.normalize(points @ self.whitener, dim=1)
+
+    def cosines(self, points: Tensor) -> Tensor:
+        """[B, C] the whitened cosine of each of `points` [B, D] to each leaf's mean."""
+        return self.directions(points) @ self.directions(self.means).T
 
 
 def shape_neck(neck: Neck, pca: PCA, whitening: Whitening) -> None:

@@ -1,6 +1,7 @@
 """From a photo to a network's input."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -10,6 +11,7 @@ from hrn.images.photo import Photo
 VERSION = 1
 """Part of every stored feature's key. Raise it when a photo would give other pixels or boxes."""
 
+Averaging = Literal["none", "flips", "turns"]
 TRANSFORMS = {"none": [(0, False)], "flips": [(0, False), (0, True)]}
 TRANSFORMS["turns"] = [(turns, False) for turns in range(4)]
 """For each kind of averaging, the quarter turns and the mirroring of each view."""

@@ -30,7 +30,6 @@ from hrn.data.sheets.writing import write_csv
 from hrn.errors import HrnError
 from hrn.files import replacing, unused_path, user_path
 from hrn.images.photo import Photo, valid_unicode
-from hrn.labelling.predictions import LEAST_SPOT_CHECKS
 from hrn.labelling.journal import (
     GIVEN,
     NOT_A_SUBJECT,
@@ -42,6 +41,7 @@ from hrn.labelling.journal import (
     State,
     read_note,
 )
+from hrn.labelling.predictions import LEAST_SPOT_CHECKS
 from hrn.labelling.views import Views
 from hrn.progress import log
 from hrn.taxonomy import ROOT, Taxonomy, name_key

@@ -12,7 +12,6 @@ from PIL import Image
 from hrn import progress
 from hrn.data.read import Data, Levels, TreeSource
 from hrn.errors import HrnError
-from hrn.labelling.predictions import Accuracy, Embedding, Evaluation, Predictions, SpotChecks
 from hrn.labelling.job import Job, open_job
 from hrn.labelling.journal import (
     CHECKED,
@@ -24,6 +23,7 @@ from hrn.labelling.journal import (
     ConflictError,
     State,
 )
+from hrn.labelling.predictions import Accuracy, Embedding, Evaluation, Predictions, SpotChecks
 from hrn.labelling.views import Views
 from hrn.limits import enforce
 from hrn.taxonomy import ROOT, SEPARATOR, NodePath, name_key
@@ -252,7 +252,8 @@ class Labeller:
 
     def embed(self) -> Iterator[int]:
         """Compute the features that are missing, yielding the row of each photo as it is done."""
-        from hrn.training.setup import pretrained_encoder, resolve
+        from hrn.encoders.pretrained import pretrained_encoder
+        from hrn.training.setup import resolve
 
         rows = self.checks.shuffled[self._waiting[self.checks.shuffled]]
         # Proposals need some labelled photos, and some unlabelled ones to be made for.

@@ -101,7 +101,9 @@ class Ranking(NamedTuple):
     """[B, CANDIDATES], and -inf there."""
 
 
-def fit(tree: Taxonomy, labels: np.ndarray, embedding: Embedding, pool: np.ndarray) -> PrototypeClassifier:
+def fit(
+    tree: Taxonomy, labels: np.ndarray, embedding: Embedding, pool: np.ndarray
+) -> PrototypeClassifier:
     """From `labels` [P], which are `ROOT` where they may not be used, and the photos of `pool`."""
     used = np.unique(labels[labels != ROOT])
     nodes = np.setdiff1d(used, tree.ancestors[tree.parent[used]])
@@ -141,7 +143,9 @@ def _rank(
     shape, taught = (len(labels), CANDIDATES), np.broadcast_to(taught, len(labels))
     inside, outside = (Ranking(np.full(shape, -1), np.full(shape, -np.inf)) for _ in range(2))
 
-    def keep(ranking: Ranking, rows: np.ndarray, logits: Tensor, among: np.ndarray, count: int) -> None:
+    def keep(
+        ranking: Ranking, rows: np.ndarray, logits: Tensor, among: np.ndarray, count: int
+    ) -> None:
         best = logits.topk(count := min(CANDIDATES, count))
         ranking.logits[rows, :count] = best.values.numpy()
         ranking.columns[rows, :count] = among[best.indices.numpy()]
@@ -177,7 +181,7 @@ def _evidence(
     # Good and Turing's estimate of how much of the collection no label covers.
     unseen = ((model.label_counts == 1).sum() + 1) / (model.label_counts.sum() + 1)
     terms = np.broadcast_arrays(1, margin, similarity, distance, support, unseen)
-    return np.stack(terms, axis=1) 
+    return np.stack(terms, axis=1)
 
 
 def _confidence(evidence: np.ndarray, bias: float = 0) -> np.ndarray:
@@ -188,7 +192,9 @@ def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
     return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
 
 
-def predict(state: State, embedding: Embedding, checks: np.ndarray, apart: np.ndarray) -> Predictions:
+def predict(
+    state: State, embedding: Embedding, checks: np.ndarray, apart: np.ndarray
+) -> Predictions:
     """Fit to all labels but those of the photos `apart` [P], and calibrate on those at `checks`."""
     tree, blank = state.tree, Predictions.blank(state, embedding)
     result = blank._replace(coverage=_coverage(state, embedding, apart))
@@ -284,7 +290,10 @@ def heat_map(predictions: Predictions, encoder: Encoder, photo: Photo, row: int)
 def evaluate(predictions: Predictions, checks: np.ndarray, apart: np.ndarray) -> Evaluation:
     """Score the fit behind `predictions` on `checks`, and fits to its first 1/8, 1/4 and 1/2."""
     state, embedding, model = predictions.state, predictions.embedding, predictions.model
-    if model is None or len(checks := _scorable(model, state, embedding, checks)) < LEAST_SPOT_CHECKS:
+    if (
+        model is None
+        or len(checks := _scorable(model, state, embedding, checks)) < LEAST_SPOT_CHECKS
+    ):
         return Evaluation([], False)
     tree, pool = state.tree, embedding.pool[~apart[embedding.pool]]
     taught = np.flatnonzero(embedding.ready & ~apart & (state.labels != ROOT))

@@ -17,6 +17,7 @@ from hrn.data.readers.listing import ADDED_COLUMNS, CHECKED, SPLITS, checked_pro
 from hrn.data.relabel import relabel as hide_leaves
 from hrn.data.sheets.writing import write_csv
 from hrn.data.splits import scored_as_test
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.errors import HrnError, unknown
 from hrn.files import all_or_none, user_path
 from hrn.images.finding import locate
@@ -26,7 +27,7 @@ from hrn.labelling.suspects import Suspects, find_suspects
 from hrn.progress import log
 from hrn.taxonomy import ROOT, Taxonomy, name_key
 from hrn.training.recipes import head_fitter
-from hrn.training.setup import as_training_sees, pretrained_encoder, read_photos, resolve
+from hrn.training.setup import as_training_sees, read_photos, resolve
 
 
 class _Files(NamedTuple):

@@ -135,7 +135,9 @@ class Views:
         """
         state, embedding, free = self.state, self.predictions.embedding, free.copy()
         pool = embedding.points[embedding.pool]
-        bandwidth = BANDWIDTH * max(0.1, 1 - embedding.density[embedding.pool].sum() / max(1, len(pool)))
+        bandwidth = BANDWIDTH * max(
+            0.1, 1 - embedding.density[embedding.pool].sum() / max(1, len(pool))
+        )
 
         def kernel(cosines: np.ndarray) -> np.ndarray:
             return np.exp((cosines - 1) / bandwidth)

@@ -1,6 +1,7 @@
 """The recipes: from a collection to a calibrated model. The test split never enters this file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,19 +15,25 @@ from hrn.data.collection import Collection
 from hrn.encoders.backbone import Backbone
 from hrn.encoders.embedding import embed
 from hrn.encoders.encoder import Encoder
+from hrn.encoders.names import TextTower
+from hrn.errors import HrnError
 from hrn.fitting.fit import Fit, Labelled, calibrated, fit
 from hrn.fitting.folds import ENOUGH_HELD_OUT, held_out_folds
 from hrn.fitting.head import FittedHead, HeadFitter
 from hrn.fitting.loop import History, train_epochs
+from hrn.fitting.names import NamePrior
 from hrn.images.augmentation import paper_augmentation, random_augmentation
 from hrn.models.head import Head, new_head
 from hrn.models.methods import method_named
 from hrn.models.model import Model
 from hrn.models.pseudo_labels import PseudoLabels
+from hrn.progress import log
 from hrn.taxonomy import ROOT
 from hrn.training.checkpoint import Checkpoint
+from hrn.training.selection import FEWEST_TO_COMPARE, Trial, balanced, compare_on_held_out, select
 from hrn.training.sources import PhotoSource
 
+_SHRINKAGES = ("shrinkage", "self_training_shrinkage")
 _REVISIONS = 3
 """How many times leaves are inferred again, as the features improve."""
 _FIRST_ADMITTED = 0.5
@@ -37,6 +44,8 @@ class Trained(NamedTuple):
     model: Model
     history: History
     """Of the backbone's training if it has one, and else of the head's."""
+    trials: Sequence[Trial] = ()
+    """The options that `auto` compared."""
 
 
 def fit_model(
@@ -45,20 +54,41 @@ def fit_model(
     encoder: Encoder[Backbone],
     checkpoint: Checkpoint | None = None,
 ) -> Trained:
-    """Train on the train split; calibrate on the val split and on folds of the train split."""
+    """Train on the train split; calibrate on the val split and on folds of the train split.
+
+    `encoder` is `pretrained_encoder`'s. The model's settings say what `auto` chose.
+    """
+    train = collection.split("train")
+    if not train.tree.at_leaf(train.nodes).any():
+        log.warning("No photo has a leaf label, so names alone teach, and the accuracy is unknown.")
+    config, encoder, trials = select(train, config, encoder)
     recipe = _paper if config.recipe == "paper" else _finetune if config.tunes_backbone else _frozen
-    job = _Job(collection.split("train"), collection.split("val"), config, checkpoint)
-    encoder, (fitted, calibration, exemplars), history = recipe(job, encoder)
-    model = Model(collection.tree, config, encoder, fitted.head, calibration, exemplars)
-    return Trained(model, history)
+    outcome = recipe(_Job(train, collection.split("val"), config, checkpoint), encoder)
+    fitted, calibration, exemplars = outcome.fit
+    model = Model(train.tree, outcome.config, outcome.encoder, fitted.head, calibration, exemplars)
+    return Trained(model, outcome.history, [*trials, *outcome.trials])
 
 
-def head_fitter(photos: Collection, encoder: Encoder[Backbone], config: HeadSettings) -> HeadFitter:
-    """The photos' features and labels, with the settings that fit a head to them."""
-    features, labels = embed(encoder, photos.photos), torch.from_numpy(photos.nodes)
+def head_fitter(
+    photos: Collection, encoder: Encoder[Backbone], config: Config, names: NamePrior | None = None
+) -> HeadFitter:
+    """The photos' features and labels, with the settings that fit a head to them.
+
+    `names` stands in for the prior that an encoder gave before it was fine-tuned.
+    """
+    tree, labels, device = photos.tree, torch.from_numpy(photos.nodes), encoder.backbones[0].device
+    features = embed(encoder, photos.photos)
+    infers = config.self_training and not tree.at_leaf(photos.nodes).all()
+    if infers and names is None and (tower := TextTower.of(encoder, config.backbone)):
+        texts = tower.nodes(tree, tree.leaves.tolist(), device)
+        names = NamePrior.fit(tree, tower.photos(features), texts, labels)
+    if tree.at_leaf(photos.nodes).sum() < 2 and not (names and names.inverse_temperature):
+        raise HrnError(
+            "Fewer than two training photos have a leaf label, and the leaves' names do not "
+            "describe these photos. Use common names in English, or label some with `hrn label`."
+        )
     settings = config.for_head(method_named(config.method).defaults)
-    device = encoder.backbones[0].device
-    return HeadFitter(photos.tree, features, labels, photos.complete, settings, device)
+    return HeadFitter(tree, features, labels, photos.complete, settings, device, names)
 
 
 class _Job(NamedTuple):
@@ -71,6 +101,12 @@ class _Job(NamedTuple):
     def groups(self) -> np.ndarray:
         return self.train.table["group"].to_numpy()
 
+    def without_tuning(self) -> "_Job":
+        """The same job under the frozen recipe's settings."""
+        head = self.config.for_head(method_named(self.config.method).defaults)
+        usual = {name: getattr(HeadSettings(), name) for name in ("recipe", *_SHRINKAGES)}
+        return self._replace(config=replace(head, **usual, drop_path=0.0), checkpoint=None)
+
     def validation(self, encoder: Encoder[Backbone]) -> Labelled | None:
         """As many labelled photos of the val split as calibration can use."""
         labelled = np.flatnonzero(self.val.nodes != ROOT)
@@ -81,26 +117,52 @@ class _Job(NamedTuple):
         return Labelled(embed(encoder, val.photos), labels, groups)
 
 
-_Outcome = tuple[Encoder[Backbone], Fit, History]
+class _Outcome(NamedTuple):
+    config: Config
+    encoder: Encoder[Backbone]
+    fit: Fit
+    history: History
+    trials: Sequence[Trial] = ()
 
 
 def _frozen(job: _Job, encoder: Encoder[Backbone]) -> _Outcome:
     photos = head_fitter(job.train, encoder, job.config)
     result = fit(photos, job.groups, job.validation(encoder), checkpoint=job.checkpoint)
-    return encoder, result, result.fitted.history
+    return _Outcome(job.config, encoder, result, result.fitted.history)
 
 
-def _finetune(job: _Job, encoder: Encoder[Backbone]) -> _Outcome:
-    """A backbone is trained once, so it can spare only one small fold for calibration."""
-    train, tree, folds = job.train, job.train.tree, []
+def _finetune(job: _Job, frozen: Encoder[Backbone]) -> _Outcome:
+    """Train the first backbone. That is done once, so only one small fold can be spared.
+
+    Under `--recipe auto`, the frozen encoder is kept unless the tuned one beats it on the photos
+    that neither has learned.
+    """
+    train, tree, folds, compares = job.train, job.train.tree, [], job.config.recipe == "auto"
     if tree.at_leaf(job.val.nodes).sum() < ENOUGH_HELD_OUT:
         parts = max(3, round(10 * tree.at_leaf(train.nodes).mean()))
         folds = held_out_folds(tree, train.nodes, job.groups, parts, 40, job.config.seed)[:1]
     rows = torch.from_numpy(np.setdiff1d(np.arange(len(train)), np.array(folds, int)))
-    head, targets = _starting_head(job, encoder, rows)
-    history = _tune(job, encoder, head, targets, rows, random_augmentation)
-    photos = head_fitter(train, encoder, job.config)
-    return encoder, fit(photos, job.groups, job.validation(encoder), folds=folds), history
+    judged = tree.at_leaf(np.concatenate([np.delete(train.nodes, rows), job.val.nodes])).sum()
+    if compares and judged < FEWEST_TO_COMPARE:
+        return _frozen(job.without_tuning(), frozen)
+
+    first, *others = frozen.backbones
+    alone = Encoder([deepcopy(first) if compares else first], frozen.views)
+    head, targets, names = _starting_head(job, frozen, rows)
+    history = _tune(job, alone, head, targets, rows, random_augmentation, names)
+    tuned = balanced(replace(frozen, backbones=[*alone.backbones, *others]), train.photos)
+    after, trials = head_fitter(train, tuned, job.config, names), []
+    if compares:
+        untuned = job.without_tuning()
+        options = {
+            "frozen": (head_fitter(train, frozen, untuned.config), job.validation(frozen)),
+            "fine-tuned": (after, job.validation(tuned)),
+        }
+        if (trials := compare_on_held_out("recipe", options, rows))[0].chosen:
+            return _frozen(untuned, frozen)._replace(trials=trials)
+    config = replace(job.config, recipe="finetune") if compares else job.config
+    result = fit(after, job.groups, job.validation(tuned), folds=folds)
+    return _Outcome(config, tuned, result, history, trials)
 
 
 def _paper(job: _Job, encoder: Encoder[Backbone]) -> _Outcome:
@@ -114,21 +176,25 @@ def _paper(job: _Job, encoder: Encoder[Backbone]) -> _Outcome:
     history = _tune(job, encoder, head.eval(), targets, rows, paper_augmentation)
     photos = head_fitter(job.train, encoder, job.config)
     result = calibrated(FittedHead(head, targets, history), photos, [], job.validation(encoder))
-    return encoder, result, history
+    return _Outcome(job.config, encoder, result, history)
 
 
 def _starting_head(
     job: _Job, encoder: Encoder[Backbone], rows: Tensor
-) -> tuple[Head, PseudoLabels]:
-    """A head that already fits the pretrained features, which a random one would tear apart."""
+) -> tuple[Head, PseudoLabels, NamePrior | None]:
+    """A head that already fits the first backbone's features, which a random one would tear apart.
+
+    The pseudo-labels that it learns, and their prior, come from the whole encoder.
+    """
     # Whitening magnifies faint directions, and their gradients would swamp the backbone's.
     untuned = HeadSettings().self_training_shrinkage
     config = replace(job.config, shrinkage=1, self_training_shrinkage=untuned)
     photos = head_fitter(job.train, encoder, config)
     targets = photos.pseudo_labels()
-    head = photos.learn(targets.only(rows)).head
+    own = replace(photos, features=photos.features[:, : encoder.backbones[0].width])
+    head = own.learn(targets.only(rows)).head
     head.method.config = job.config
-    return head, targets
+    return head, targets, photos.names
 
 
 def _tune(
@@ -138,6 +204,7 @@ def _tune(
     targets: PseudoLabels,
     rows: Tensor,
     augmentation: Callable[[Tensor, int], Tensor],
+    names: NamePrior | None = None,
 ) -> History:
     """Train the backbone and `head` in place, with gradients only from the photos at `rows`."""
     train, config, (backbone,) = job.train, job.config, encoder.backbones
@@ -150,7 +217,8 @@ def _tune(
         if epoch not in schedule:
             return current
         if epoch:
-            current = head_fitter(train, replace(encoder, cached=False), config).pseudo_labels()
+            changing = replace(encoder, cached=False)
+            current = head_fitter(train, changing, config, names).pseudo_labels()
         return current.most_confident(schedule[epoch])
 
     photos = encoder.subjects(train.photos)

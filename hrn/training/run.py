@@ -12,10 +12,11 @@ import pandas as pd
 import torch
 
 from hrn import devices, distributed
-from hrn.config import Config
+from hrn.config import AUTO, Config
 from hrn.data.collection import Collection
 from hrn.data.splits import tie_near_copies
 from hrn.encoders.embedding import embed
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.errors import HrnError
 from hrn.files import user_path, write_json
 from hrn.inference.assessment import assess
@@ -30,7 +31,6 @@ from hrn.training.recipes import fit_model
 from hrn.training.saving import save_run
 from hrn.training.setup import (
     as_training_sees,
-    pretrained_encoder,
     read_photos,
     refuse_ignored,
     resolve,
@@ -73,7 +73,7 @@ def train(
             stack.enter_context(_writing(run, config))
         run = distributed.from_first(run)
         assert run is not None
-        full = tie_near_copies(full, partial(embed, encoder))
+        full = tie_near_copies(full, partial(embed, encoder.cheapest()))
         if distributed.rank() == 0:
             record_split(full, run)
         collection = as_training_sees(full, config)
@@ -82,6 +82,7 @@ def train(
         assessment = assess(fit.model, collection.split("test"))
         if distributed.rank() == 0:
             save_run(run, fit, collection, assessment)
+            write_json(run.config, fit.model.config.to_dict())  # with what `auto` chose
     return Classifier(fit.model, Run(run.folder.absolute()))
 
 
@@ -100,7 +101,7 @@ def _resumed_settings(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
         return settings
     stored = read_json(run.config)
     asked = resolve(**stored | settings)[0].to_dict()
-    free = {"device"} | ({"recipe"} if settings.get("recipe") == "auto" else set())
+    free = {"device"} | {name for name in ("recipe", "backbone") if settings.get(name) == AUTO}
     if changed := [name for name in settings.keys() - free if asked[name] != stored.get(name)]:
         flags = ", ".join(f"--{name.replace('_', '-')} {stored.get(name)}" for name in changed)
         raise HrnError(f"{run.folder} began with {flags}. Resume with that, or start a new run.")
@@ -142,8 +143,10 @@ def _logging_to(path: Path) -> Iterator[None]:
 def _introduction(collection: Collection, config: Config, device: torch.device) -> str:
     train = collection.split("train")
     precision = str(devices.fast_dtype(device)).removeprefix("torch.")
+    named = f"{config.backbone} at {config.image_size} px"
     return (
-        f"Recipe {config.recipe}: {config.method} on {config.backbone} at {config.image_size} px, "
+        f"Recipe {config.recipe}: {config.method} on "
+        f"{'a backbone to be chosen' if config.backbone == AUTO else named}, "
         f"on {device} in {precision}.\n{len(train):,} training photos of {collection.name}, "
         f"{collection.tree.at_leaf(train.nodes).sum():,} with a leaf."
     )

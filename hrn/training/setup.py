@@ -9,12 +9,12 @@ import pandas as pd
 import torch
 
 from hrn import devices
-from hrn.config import RECIPES, Config, DataSettings, MethodOptions, flag, recipe_defaults
+from hrn.config import AUTO, RECIPES, Config, DataSettings, MethodOptions, flag, recipe_defaults
 from hrn.data.collection import Collection
 from hrn.data.read import read_collection
 from hrn.data.relabel import relabel, settle_single_leaves
-from hrn.encoders.backbone import Backbone, pretrained_backbone, usable_size
-from hrn.encoders.encoder import Encoder, Views
+from hrn.encoders import clip
+from hrn.encoders.backbone import usable_size
 from hrn.errors import HrnError, unknown
 from hrn.files import user_path
 from hrn.models.methods import method_named
@@ -28,14 +28,14 @@ def resolve(**settings: Any) -> tuple[Config, torch.device]:
         raise unknown("recipe", str(recipe), RECIPES)
     wanted = Config.from_dict(given)
     method, device = method_named(wanted.method), devices.pick_device(wanted.device)
-    if recipe == "auto":
-        recipe = "finetune" if devices.can_finetune(device) else "frozen"
+    if recipe == "auto" and not devices.can_finetune(device):
+        recipe = "frozen"
     defaults: dict[str, Any] = {"self_training": method.self_trains, "recipe": recipe}
     defaults |= recipe_defaults(recipe, wanted, on_gpu=device.type == "cuda")
     if recipe == "frozen":
         defaults |= method.defaults
     config = Config.from_dict(defaults | given)
-    if "backbone" in given and "image_size" not in given:
+    if given.get("backbone", AUTO) != AUTO and "image_size" not in given:
         size = usable_size(config.backbone.split("+")[0], config.image_size)
         config = replace(config, image_size=size)
     return config, device
@@ -67,22 +67,6 @@ def refuse_ignored(settings: dict[str, Any]) -> None:
         )
 
 
-def pretrained_encoder(config: Config, device: torch.device) -> Encoder[Backbone]:
-    """The encoder that `config` names, with its published weights."""
-    first, *others = config.backbone.split("+")
-    sizes = [config.image_size, *(usable_size(name, 224) for name in others)]
-    backbones = [
-        pretrained_backbone(name, size, config.drop_path)
-        for name, size in zip([first, *others], sizes, strict=True)
-    ]
-    if config.recipe == "paper":
-        resize = round(config.image_size * 550 / 448)
-        spec = replace(backbones[0].spec, mean=[0.5] * 3, std=[0.5] * 3, resize=resize)
-        backbones = [Backbone(backbones[0].model, spec)]
-    views = Views(bool(config.letterbox), config.averaging or "none", bool(config.second_look))
-    return Encoder([backbone.to_device(device) for backbone in backbones], views)
-
-
 def without_objects(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings that are given and that a config can hold; and tables and trees in memory."""
     objects = {k: v for k, v in settings.items() if isinstance(v, pd.DataFrame | Taxonomy)}
@@ -104,13 +88,19 @@ def read_photos(config: Config, **in_memory: Any) -> Collection:
 def as_training_sees(collection: Collection, config: Config) -> Collection:
     """The photos after relabelling. The labels that it hides go no further than this."""
     coarser = relabel(collection, config.relabel, config.seed, config.degrade)
-    if coarser.tree.at_leaf(coarser.split("train").nodes).sum() < 2:
+    if coarser.tree.at_leaf(coarser.split("train").nodes).sum() < 2 and not _reads_names(config):
         raise HrnError(
-            "Fewer than two training photos have a leaf label. Label more, or lower --relabel."
+            "Fewer than two training photos have a leaf label. Label more, or lower --relabel. "
+            "The default backbone and method can also learn from the taxonomy's names alone."
         )
     return (
         settle_single_leaves(coarser) if coarser.complete and config.recipe != "paper" else coarser
     )
+
+
+def _reads_names(config: Config) -> bool:
+    backbones = config.backbone.split("+")
+    return config.self_training and (backbones == [AUTO] or any(map(clip.is_clip, backbones)))
 
 
 def _plain(name: str, value: Any) -> Any:

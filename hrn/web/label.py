@@ -13,9 +13,9 @@ from PIL import Image
 from pydantic import BaseModel
 
 from hrn.errors import HrnError
-from hrn.labelling.predictions import LEAST_SPOT_CHECKS
 from hrn.labelling.journal import NOT_A_SUBJECT, UNSURE, ConflictError
 from hrn.labelling.labeller import Verdict
+from hrn.labelling.predictions import LEAST_SPOT_CHECKS
 from hrn.labelling.session import Session
 from hrn.labelling.views import Views, page
 from hrn.reports.pages import STATIC as REPORTS_STATIC

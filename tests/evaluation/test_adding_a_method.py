@@ -11,9 +11,9 @@ from hrn_evaluation import runner
 from hrn_evaluation.sweep import sweep
 
 import hrn
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.models import methods
 from hrn.models.method import METHODS
-from hrn.training.setup import pretrained_encoder
 
 PAGE = Path(__file__).parents[2] / "docs" / "adding-a-method.md"
 METHOD, SCRIPT = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)

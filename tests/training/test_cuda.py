@@ -8,11 +8,12 @@ import torch
 
 import hrn
 from hrn import devices
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.fitting.step import Network, Step
 from hrn.models.head import new_head
 from hrn.models.method import METHODS
 from hrn.taxonomy import Taxonomy
-from hrn.training.setup import pretrained_encoder, resolve
+from hrn.training.setup import resolve
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -16,7 +16,8 @@ import sys, torch
 from hrn import distributed
 from hrn.models.head import new_head
 from hrn.taxonomy import Taxonomy
-from hrn.training.setup import pretrained_encoder, resolve
+from hrn.encoders.pretrained import pretrained_encoder
+from hrn.training.setup import resolve
 from hrn.fitting.step import Network, Step
 
 settings = {"recipe": "paper", "method": "hrn-trunk-only", "image_size": 32, "device": "cpu"}

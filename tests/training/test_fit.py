@@ -6,11 +6,12 @@ import torch
 
 from hrn.config import HeadSettings
 from hrn.data.read import read_collection
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.fitting import fit
 from hrn.fitting.head import HeadFitter
 from hrn.taxonomy import Taxonomy
 from hrn.training import recipes
-from hrn.training.setup import pretrained_encoder, resolve
+from hrn.training.setup import resolve
 
 
 def test_trials_are_photos_that_were_not_learned(quick):

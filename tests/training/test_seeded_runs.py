@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.inference.assessment import assess
 from hrn.training.recipes import fit_model
-from hrn.training.setup import as_training_sees, pretrained_encoder, read_photos, resolve
+from hrn.training.setup import as_training_sees, read_photos, resolve
 
 STORED = Path(__file__).parent.parent / "stored" / "seeded-runs.json"
 RUNS = {

@@ -14,6 +14,7 @@ from hrn.data.read import Data
 from hrn.encoders.backbone import Backbone
 from hrn.encoders.embedding import embed
 from hrn.encoders.encoder import Encoder
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.errors import HrnError, unknown
 from hrn.files import all_or_none, replacing, user_path, write_json
 from hrn.fitting.loop import FeatureSource, Source
@@ -44,7 +45,6 @@ from hrn.progress import log
 from hrn.runs import Run, refuse_existing
 from hrn.taxonomy import Taxonomy
 from hrn.training.setup import (
-    pretrained_encoder,
     read_photos,
     refuse_ignored,
     resolve,

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from hrn.config import Config
+from hrn.encoders.pretrained import pretrained_encoder
 from hrn.fitting.head import HeadFitter
 from hrn.fitting.loop import FeatureSource, train_epochs
 from hrn.labelling.extend import graft as grafting
@@ -16,7 +17,7 @@ from hrn.models.method import METHODS
 from hrn.models.model import Exemplars, Model
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import ROOT, Taxonomy
-from hrn.training.setup import pretrained_encoder, resolve
+from hrn.training.setup import resolve
 
 OLD = Taxonomy("ofs", [(o, f, s) for o in "bc" for f in "de" for s in "fg"])
 NEW = [("b", "d", "a"), ("a", "x", "y")]

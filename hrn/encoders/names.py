@@ -1,0 +1,46 @@
+"""Photos and the names of nodes as vectors in one space, where an encoder has a text tower."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from hrn.encoders import clip
+from hrn.encoders.encoder import Encoder
+from hrn.taxonomy import Taxonomy, is_stand_in
+
+_ROWS_AT_ONCE = 16_384
+
+
+class TextTower(NamedTuple):
+    """The other half of one of an encoder's backbones."""
+
+    name: str
+    columns: slice
+    """Where that backbone's features lie among the encoder's."""
+
+    @classmethod
+    def of(cls, encoder: Encoder, backbone: str) -> Self | None:
+        """`backbone` is the setting that names the encoder's backbones."""
+        start = 0
+        for name, one in zip(backbone.split("+"), encoder.backbones, strict=False):
+            if clip.is_clip(name):
+                return cls(name, slice(start, start + one.width))
+            start += one.width
+        return None
+
+    def photos(self, features: Tensor) -> Tensor:
+        """[P, D] float16 unit vectors, from the encoder's `features` [P, F]."""
+        parts = features[:, self.columns].split(_ROWS_AT_ONCE)
+        return torch.cat([clip.joint_space(self.name, part.float()).half() for part in parts])
+
+    def nodes(self, tree: Taxonomy, nodes: Sequence[int], device: torch.device) -> Tensor:
+        """[n, D] unit vectors of the nodes' names."""
+        return clip.embed_texts(self.name, [prompt(tree, node) for node in nodes], device)
+
+
+def prompt(tree: Taxonomy, node: int) -> str:
+    """A caption for a photo of `node`."""
+    names = [name for name in tree.paths[node] if not is_stand_in(name)]
+    return f"a photo of a {names[-1].replace('_', ' ')}."
