@@ -25,6 +25,9 @@ def refine(
     data: options.Data = None,
     taxonomy: options.Taxonomy = None,
     levels: options.Levels = None,
+    boxes: options.Boxes = None,
+    keep_names: options.KeepNames = None,
+    skip_unreadable: options.SkipUnreadable = None,
     test_fraction: Annotated[
         float | None,
         Option(

@@ -1,6 +1,7 @@
 """`hrn.refine`: a label table again, with a leaf proposed for each photo that lacks one."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +11,16 @@ import pandas as pd
 
 from hrn import devices
 from hrn.config import Config
-from hrn.data.collection import Collection
+from hrn.data.collection import BOX_COLUMNS, Collection
 from hrn.data.read import Data, Levels, TreeSource
 from hrn.data.readers.columns import find_column, header_key
-from hrn.data.readers.listing import ADDED_COLUMNS, CHECKED, SPLITS, checked_proposals
+from hrn.data.readers.listing import (
+    ADDED_COLUMNS,
+    CHECKED,
+    NOT_A_SUBJECT,
+    SPLITS,
+    checked_proposals,
+)
 from hrn.data.relabel import relabel as hide_leaves
 from hrn.data.sheets.writing import write_csv
 from hrn.data.splits import scored_as_test
@@ -42,6 +49,9 @@ def refine(
     dataset: str | None = None,
     taxonomy: TreeSource | None = None,
     levels: Levels | None = None,
+    boxes: str | Path | None = None,
+    keep_names: str | Sequence[str] | None = None,
+    skip_unreadable: bool = False,
     test_fraction: float | None = None,
     relabel: float = 0.0,
     degrade: bool = False,
@@ -57,7 +67,8 @@ def refine(
 
     `out` also writes it as CSV, beside a list of the given labels that look wrong and a contact
     sheet of up to `sheet_size` photos a section. With `relabel`, `attrs` also say how many of the
-    hidden leaves were found. Photos in a test split are left alone.
+    hidden leaves were found. Photos in a test split are left alone. With `boxes`, a frame has a
+    row for each of its boxes.
     """
     if method not in METHODS:
         raise unknown("method", method, METHODS)
@@ -68,6 +79,9 @@ def refine(
         recipe="frozen",
         dataset=dataset,
         levels=levels,
+        boxes=boxes,
+        keep_names=keep_names,
+        skip_unreadable=skip_unreadable,
         test_fraction=test_fraction,
         relabel=relabel,
         degrade=degrade,
@@ -89,7 +103,9 @@ def refine(
         proposals = propose(photos, inferred, METHODS[method], given.nodes)
         proposals = proposals.doubting(suspects, photos.labels.numpy())
 
-    table = _table(given, proposals, suspects)
+    table = _table(
+        _input_by_sample(everything, boxed=boxes is not None), given, proposals, suspects
+    )
     summary = _counts(given, proposals, suspects) | {"method": method}
     if relabel:
         summary |= score_proposals(given.tree, given.nodes, truth.nodes, proposals)
@@ -100,8 +116,8 @@ def refine(
             write_contact_sheet(files.sheet, given, photos, proposals, suspects, method, sheet_size)
         log.info(f"Saved {files.table} and {files.suspects}. Open {files.sheet} to check them.")
         _warn_of_moved_paths(given, files.table)
-    if isinstance(data, pd.DataFrame):
-        table.index = data.index
+    rows = table.index.get_level_values("row")
+    table.index = data.index[rows] if isinstance(data, pd.DataFrame) else pd.RangeIndex(len(rows))
     table.attrs = summary
     return table
 
@@ -137,21 +153,40 @@ def _read(
     return replace(whole, table=whole.table.assign(split=scored_as_test(splits)))
 
 
-def _table(given: Collection, proposals: Proposals, suspects: Suspects) -> pd.DataFrame:
-    assert given.input_table is not None
+def _input_by_sample(photos: Collection, boxed: bool) -> pd.DataFrame:
+    """The input table by `row` and sample `id`. A row of no sample stays, with a blank id."""
+    assert photos.input_table is not None
+    rows = pd.DataFrame({"row": range(len(photos.input_table))})
+    samples = rows.merge(photos.table, "left", on="row").fillna({"id": ""})
+    table = photos.input_table.iloc[samples["row"]]
+    table = table.set_axis(pd.MultiIndex.from_frame(samples[["row", "id"]]))
+    for name in BOX_COLUMNS if boxed else ():
+        column = find_column(table, name, photos.name) or name
+        found = samples[name].round(6).astype("str").set_axis(table.index)
+        table[column] = found.fillna(table.get(column, ""))
+    return table
+
+
+def _table(
+    by_sample: pd.DataFrame, given: Collection, proposals: Proposals, suspects: Suspects
+) -> pd.DataFrame:
     proposed = proposals.leaves != ROOT
     source = np.where(given.tree.at_leaf(given.nodes), "given", "no leaf fits").astype(object)
     source[suspects.rows] = "suspect"
     source[proposed] = "model-labelled"
     confidence = np.where(proposed, proposals.confidence.astype(float).round(4), np.nan)
     columns = _names(given.tree, proposals.leaves), confidence, source
-    added = pd.DataFrame(dict(zip(ADDED_COLUMNS, columns, strict=True)), given.table["row"])
-    added = added.reindex(range(len(given.input_table)))
+    samples = pd.MultiIndex.from_frame(given.table[["row", "id"]])
+    added = pd.DataFrame(dict(zip(ADDED_COLUMNS, columns, strict=True)), samples)
+    added = added.reindex(by_sample.index)
     added = added.fillna({"proposed": "", "source": "held out"})
-    checked = checked_proposals(given.input_table).reset_index(drop=True)
+    if column := find_column(by_sample, "source", given.name):
+        aside = by_sample[column].map(name_key) == NOT_A_SUBJECT
+        added.loc[aside & (by_sample.index.get_level_values("id") == ""), "source"] = NOT_A_SUBJECT
+    checked = checked_proposals(by_sample)
     adopted = pd.DataFrame({"proposed": checked, "confidence": np.nan, "source": CHECKED})
     added = added.where(checked == "", adopted, axis=0)
-    return pd.concat([_making_room(given.input_table).reset_index(drop=True), added], axis=1)
+    return pd.concat([_making_room(by_sample), added], axis=1)
 
 
 def _making_room(table: pd.DataFrame) -> pd.DataFrame:

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import hrn
+from hrn.data.readers.listing import NOT_A_SUBJECT
 
 ADDED = ["proposed", "confidence", "source"]
 
@@ -79,6 +80,25 @@ def test_a_proposal_becomes_a_label_only_once_it_is_checked(labels, settings):
     assert list((adopted.nodes != given).nonzero()[0]) == [row]
     assert adopted.tree.full_name(adopted.nodes[row]) == table["proposed"].iloc[row]
     assert (hrn.check(hrn.refine(table, **settings)).collection.nodes == adopted.nodes).all()
+
+
+def test_each_box_gets_a_row_that_reads_back_as_the_same_sample(labels, settings):
+    boxes = [[0, 0, 0.9, 0.9], [0.1, 0.1, 0.9, 0.9]]
+    found = [{"category": "1", "conf": 0.9, "bbox": box} for box in boxes]
+    frames = [{"file": name, "detections": found} for name in labels["image"][:2]]
+    Path("md.json").write_text(
+        json.dumps({"images": frames, "detection_categories": {"1": "animal"}})
+    )
+    table = hrn.refine(labels, boxes="md.json", **settings)
+    assert table.index[:5].tolist() == [0, 0, 1, 1, 2] and len(table) == len(labels) + 2
+    assert (table["source"][:2] != "given").all() and (table["source"] != "held out").all()
+    again, first = hrn.check(table).collection, hrn.check(labels, boxes="md.json").collection
+    assert again.photos == first.photos
+
+
+def test_a_row_that_was_set_aside_stays_so(labels, settings):
+    table = hrn.refine(labels.assign(proposed="", source=[NOT_A_SUBJECT, *[""] * 143]), **settings)
+    assert table["source"][0] == NOT_A_SUBJECT and len(hrn.check(table).collection) == 143
 
 
 def test_users_text_and_columns_survive(labels, settings):
