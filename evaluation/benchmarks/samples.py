@@ -23,7 +23,8 @@ from hrn.data.collection import Collection
 from hrn.data.read import read_collection
 from hrn.data.splits import tie_near_copies
 from hrn.encoders.embedding import embed
-from hrn.training.setup import pretrained_encoder, resolve
+from hrn.encoders.pretrained import pretrained_encoder
+from hrn.training.setup import resolve
 
 from .common import photos, show
 
