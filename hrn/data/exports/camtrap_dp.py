@@ -175,6 +175,9 @@ def _labels(observations: Sheet, taxa: Sheet, of_frame: pd.Series) -> pd.DataFra
     boxes = np.column_stack([observations.numbers(side) for side in BBOX])
     for side, beyond in zip(BBOX, (boxes > 2).T, strict=True):
         observations.refuse(beyond, side, "is no fraction of the frame. Convert it.")
+    for side, lacking in zip(BBOX, np.isnan(boxes).T, strict=True):
+        reason = "is blank in a box. Fill in all four sides, or none."
+        observations.refuse(lacking & ~np.isnan(boxes).all(axis=1), side, reason)
     machine = observations["classificationMethod"].str.lower() == "machine"
     name = observations["scientificName"].where(~machine & (kind == "animal"), "")
 
@@ -265,13 +268,13 @@ def _lineages(names: Iterable[str], taxa: Sheet) -> pd.DataFrame:
     listed = dict(zip(taxa["scientificName"], listed.to_dict("records"), strict=True))
     lineages = {}
     for name in names:
-        lineage = listed.get(name, {})
+        lineage, words = listed.get(name, {}) if name else {}, name.split()
         rank = lineage.get("taxonRank", "").lower()
         if rank not in RANKS:
             # A subspecies stays apart from its species, as dogs must from wolves.
-            rank = "species" if " " in name else "genus"
+            rank = "species" if len(words) > 1 else "genus"
         if rank == "species":
-            lineage = lineage | {"genus": lineage.get("genus") or name.split()[0]}
+            lineage = lineage | {"genus": lineage.get("genus") or words[0]}
         above = RANKS[: RANKS.index(rank)]
         lineages[name] = {parent: lineage.get(parent, "") for parent in above} | {rank: name}
     table = pd.DataFrame(lineages.values(), list(lineages), RANKS)

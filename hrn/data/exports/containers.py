@@ -60,7 +60,7 @@ def entries[T](items: object, shape: type[T], where: str) -> Iterator[T]:
             yield validate(item)
         except ValidationError as error:
             first = error.errors()[0]
-            field = ".".join(map(str, first["loc"]))
+            field = ".".join(str(step) for step in first["loc"] if "[" not in str(step))
             cause = f"{field}: {first['msg']}" if field else first["msg"]
             raise HrnError(f"{where}, entry {number}: {cause}. Correct it.") from error
 

@@ -23,14 +23,14 @@ def adapt(sheet: Sheet) -> Export | None:
     sheet.cells.columns = sheet.cells.columns.str.replace("^group$", "geological_group", regex=True)
     sheet = replace(sheet)  # which finds the headers again
     samples = pd.DataFrame({rank: sheet[rank] for rank in RANKS})
-    samples["observation"] = sheet["gbifID"]
+    samples["observation"] = _ids(sheet)
     joined = sheet.file.name == OCCURRENCES and not sheet.has("image")
     if not joined and ((photos := _photos(sheet))["image"] != "").any():
         samples = samples.join(photos)
     elif (path := sheet.file.with_name(MULTIMEDIA)).is_file():
         media = replace(sheet, cells=read_sheet(path), file=path)
         media.require("gbifID", "identifier")
-        samples = samples.join(_photos(media).set_axis(media["gbifID"]), on="observation")
+        samples = samples.join(_photos(media).set_axis(_ids(media)), on="observation")
         # An occurrence with a photo and a sound does not lack a photo.
         samples = samples.fillna("")
         samples = samples[(samples["image"] != "") | ~samples.index.duplicated(keep=False)]
@@ -40,6 +40,11 @@ def adapt(sheet: Sheet) -> Export | None:
             "it. Download the 'Darwin Core Archive', or add a column 'image' of paths."
         )
     return assemble("a GBIF download", sheet, samples, RANKS)
+
+
+def _ids(sheet: Sheet) -> pd.Series:
+    """pandas writes `12.0` in a column that has a blank."""
+    return sheet["gbifID"].str.removesuffix(".0")
 
 
 def _photos(media: Sheet) -> pd.DataFrame:

@@ -76,7 +76,7 @@ def test_gbif(write, read, rows, monkeypatch):
     write(
         "g/multimedia.txt",
         "gbifID\ttype\tidentifier",
-        *("2\tStillImage\tc.jpg", "1\tSound\ta.mp3", "1\tStillImage\ta.jpg", "1\tStillImage\tb"),
+        *("2.0\tStillImage\tc.jpg", "1\tSound\ta.mp3", "1\tStillImage\ta.jpg", "1\tStillImage\tb"),
     )
     for name in ("g", "g/occurrence.txt", "g/multimedia.txt"):
         export = read(name)
@@ -172,6 +172,8 @@ def test_camtrap_dp_ranks(package, read, rows):
         *("f/0.jpg|animal|Aves", "f/1.jpg|animal|Aves|Ardea|Ardea alba", "f/2.jpg")
     ]
     assert not export.notes
+    taxa.append({"scientificName": None, "taxonRank": "species"})
+    assert rows(read(package(*lines, taxonomic=taxa))) == rows(export)
     assert rows(read(package(OBSERVATIONS))) == [f"f/{n}.jpg" for n in range(6)]
 
 
@@ -198,6 +200,7 @@ def test_events_cover_the_frames_that_a_loop_finds(seed, package, read):
         ("d0,,,01/05/2024,later,event,blank,,,,,,", "row 2: eventStart '01/05/2024' is not a time"),
         ("d0,m1,,,,media,animal,,,x,0,1,1", "row 2: bboxX 'x' is not a number"),
         ("d0,m1,,,,media,animal,,,0,0,640,1", "row 2: bboxWidth '640' is no fraction"),
+        ("d0,m1,,,,media,animal,,,0,,1,1", "row 2: bboxY '' is blank in a box"),
     ],
 )
 def test_a_bad_observation_is_named(line, message, package, read):
