@@ -51,9 +51,12 @@ def fewshot(
         bool | None, Option(help="Start from the prototype solution (default: on).")
     ] = None,
     backbone: Annotated[
-        str | None, Option(help="Any timm model, or conv4 to train end to end.", metavar="NAME")
+        str | None, Option(help="As for train, or conv4 to train end to end.", metavar="NAME")
     ] = None,
     image_size: options.ImageSize = None,
+    letterbox: options.Letterbox = None,
+    averaging: options.Averaging = None,
+    second_look: options.SecondLook = None,
     steps: Annotated[int | None, Option(help="Training steps (default 150).", metavar="N")] = None,
     batch_size: Annotated[
         int | None, Option(help="Episodes per step (default 4).", metavar="N")

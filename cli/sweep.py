@@ -48,8 +48,11 @@ def sweep(
     relabel: Annotated[Any, _several("Shares of leaf labels to replace.", "R", float)] = None,
     seed: Annotated[Any, _several("Seeds (default 0).", "N", int)] = None,
     recipe: Annotated[Any, _several("auto (default), frozen, finetune, paper.", "NAME")] = None,
-    backbone: Annotated[Any, _several("Any timm models.", "NAME")] = None,
+    backbone: Annotated[
+        Any, _several("auto (default), or timm or open_clip names.", "NAME")
+    ] = None,
     image_size: Annotated[Any, _several("Input sides, in pixels.", "N", int)] = None,
+    averaging: Annotated[Any, _several("none, flips, turns.", "NAME")] = None,
     epochs: Annotated[Any, _several("Passes over the training photos.", "N", int)] = None,
     batch_size: Annotated[Any, _several("Photos per step.", "N", int)] = None,
     learning_rate: Annotated[Any, _several("The head's learning rates.", "RATE", float)] = None,
@@ -58,6 +61,8 @@ def sweep(
     aggregator: Annotated[Any, _several("For CNN2Graph: concat, max.", "NAME")] = None,
     anchors: Annotated[Any, _several("For CNN2Graph: photos per leaf.", "N", int)] = None,
     proxies: Annotated[Any, _several("For CNN2Graph: learned vectors per leaf.", "N", int)] = None,
+    letterbox: options.Letterbox = None,
+    second_look: options.SecondLook = None,
     self_loop: options.SelfLoop = None,
     taxonomy: options.Taxonomy = None,
     levels: options.Levels = None,

@@ -47,7 +47,10 @@ def write_report(folder: Path, experiment: Experiment, results: list[Result]) ->
         log.warning("No photo was held out, so there is nothing to score.")
         return
     tables = tables_of(sections, experiment)
-    pairs = (section.differences.assign(table=section.title) for section in sections)
+    pairs = (
+        section.differences.assign(table=section.title, conditions=", ".join(section.conditions))
+        for section in sections
+    )
     write_csv(
         (pair.rename(columns={"column": "relabel"}) for pair in pairs), f"{stem}-differences.csv"
     )
@@ -139,7 +142,7 @@ def _draw(axes: Axes, section: Section, methods: list[str], variants: list[str])
             linewidth=1.2,
             elinewidth=0.6,
         )
-    caption = fill(printable(", ".join(section.conditions)), 64)
+    caption = fill(printable(", ".join(section.conditions)), 64, max_lines=3)
     axes.set_title(f"{printable(section.title)}\n{caption}", fontsize=10)
     axes.set_xlabel("share of training photos relabelled to the parent")
     axes.set_ylabel(f"{printable(leaf_accuracy)}, %")

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import fields, replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,7 +56,7 @@ class Runner:
         photos = self._read(cell.config)
         key = photos.digest, *_values(cell.config, EncoderSettings)
         if key not in self._tied:
-            encoder = cache(partial(self._encoder, cell))
+            encoder = cache(lambda: self._encoder(cell).cheapest())
             self._tied[key] = tie_near_copies(
                 photos.collection, lambda some: embed(encoder(), some)
             )
@@ -65,14 +65,15 @@ class Runner:
     def train(self, cell: Cell, run: Run) -> None:
         """`metrics.json` is written last, so a cell that has one is finished."""
         config = cell.config
-        if (
-            not run.config.exists()
-        ):  # an earlier release's cell is recognised by the config that it has
+        # An earlier release's cell is recognised by the config that it has.
+        if not run.config.exists():
             write_json(run.config, config.to_dict())
         collection = as_training_sees(self.collection_of(cell), config)
         with run.claimed(), devices.explaining_memory():
             encoder = self._encoder(cell)
             fit = fit_model(collection, config, encoder, Checkpoint(run.resume))
+            if fit.model.config != config:  # by what `auto` chose
+                write_json(run.config, fit.model.config.to_dict())
             save_results(run, assess(fit.model, collection.split("test")))
         run.resume.unlink(missing_ok=True)
 

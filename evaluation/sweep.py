@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 
-from hrn.config import Config
+from hrn.config import AUTO, Config
 from hrn.data.problems import some
 from hrn.errors import HrnError
 from hrn.files import user_path, write_text
 from hrn.progress import log
+from hrn.reports.report import describe_encoder
 from hrn.runs import RUNS, Run, read_json, refuse_existing
 
 from .differences import read_outcomes
@@ -202,7 +203,10 @@ def _result(cell: Cell, runner: Runner) -> Result | None:
     if not (run := runner.run_of(cell)).metrics.exists():
         return None
     metrics, test = read_json(run.metrics), runner.collection_of(cell).split("test")
-    return Result(cell, run.folder.name, metrics, read_outcomes(run.predictions, test, metrics))
+    chose = AUTO in (cell.config.backbone, cell.config.recipe)
+    encoder = describe_encoder(Config.from_dict(read_json(run.config)) if chose else cell.config)
+    outcomes = read_outcomes(run.predictions, test, metrics)
+    return Result(cell, run.folder.name, metrics, outcomes, encoder)
 
 
 def _describe(cell: Cell) -> str:

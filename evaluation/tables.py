@@ -1,6 +1,6 @@
 """Finished cells as the paper's tables: a row per metric and method, a column per ratio."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ _COLUMNS = ["metric", "method", "variant", "column", "value"]
 _ALWAYS = ("recipe", "backbone", "method", "relabel", "degrade", "self_training", "coarse_policy")
 _SECTION = ("dataset", "recipe", "backbone", "image_size", "degrade")
 _SHOWN_ELSEWHERE = (*_SECTION, "method", "relabel", "seed", "device", "self_training")
-_PATHS = ("data", "taxonomy", "levels", "boxes")
-"""These tell rows apart if they must, but say nothing that a caption needs."""
+_UNCAPTIONED = ("data", "taxonomy", "levels", "boxes", "letterbox", "averaging", "second_look")
+"""These tell rows apart if they must. A caption needs no paths, and has the views already."""
 
 _DATA_SETS = {"cub": "CUB-200-2011", "aircraft": "FGVC-Aircraft", "cars": "Stanford Cars"}
 _AVERAGES_TABLE, _BEST_REPORTED_TABLE = 7, 8
@@ -28,7 +28,8 @@ _INTERVALS = (
     "Points of OA below the highest mean, over the seeds that both have. In brackets, the 95% "
     "paired bootstrap interval, which resamples seeds and groups of test photos."
 )
-_FLATTERED = "DINOv2's pre-training flatters it on this data set."
+_FROM_THE_WEB = ("dinov2", "dinov3", "siglip", "clip")
+_FLATTERED = "Web pre-training may have included these photos."
 
 
 class Result(NamedTuple):
@@ -37,6 +38,8 @@ class Result(NamedTuple):
     metrics: dict[str, Any]
     outcomes: dict[str, pd.Series]
     """By level, which test photos it got right."""
+    encoder: str
+    """In words. Under `auto`, it is what this cell chose."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -86,14 +89,15 @@ def tidy(results: list[Result]) -> pd.DataFrame:
     asked = [key for result in results for key in result.cell.asked if key not in PHOTO_SETTINGS]
     names = list(dict.fromkeys(["dataset", *_ALWAYS, *asked, "seed"]))
     rows = [
-        [metrics["data"], *map(result.settings.get, names), level, name, value, result.folder]
+        [metrics["data"], *settings, result.encoder, level, name, value, result.folder]
         for result in results
-        for metrics in [result.metrics]
+        for metrics, settings in [(result.metrics, list(map(result.settings.get, names)))]
         for level, group in [*((own["name"], own) for own in metrics["levels"]), ("all", metrics)]
         for name, value in group.items()
         if isinstance(value, float)  # neither a count, nor a metric that no photo could measure
     ]
-    return pd.DataFrame(rows, columns=["data", *names, "level", "metric", "value", "cell"])
+    columns = ["data", *names, "encoder", "level", "metric", "value", "cell"]
+    return pd.DataFrame(rows, columns=columns)
 
 
 def sections_of(results: list[Result]) -> list[Section]:
@@ -145,10 +149,10 @@ def _section(results: list[Result]) -> Section:
             for metric, value, outcomes in [*scored, (AUPRC, metrics["auprc"], None)]
         ]
     first = results[0]
-    conditions = [f"{first.cell.config.backbone} at {first.cell.config.image_size} px"]
+    conditions = [_encoders(results)]
     if not any("self_training" in chosen for chosen in choices):
         conditions.append("no self-training")
-    conditions += [shared[key] for key in choices[0] if key in shared and key not in _PATHS]
+    conditions += [shared[key] for key in choices[0] if key in shared and key not in _UNCAPTIONED]
     table = pd.DataFrame(rows, columns=[*_COLUMNS, "seed", "outcomes"]).dropna(subset="value")
     return Section(
         first.metrics["data"],
@@ -157,6 +161,14 @@ def _section(results: list[Result]) -> Section:
         table,
         differences(_with_row_names(table)),
     )
+
+
+def _encoders(results: list[Result]) -> str:
+    """Cells may differ in their encoder, and a reader must not credit that to their methods."""
+    counts = Counter(result.encoder for result in results).most_common()
+    if len(counts) == 1:
+        return counts[0][0]
+    return f"Encoders differ by cell ({'; '.join(f'{count} with {one}' for one, count in counts)})"
 
 
 def _choices(settings: dict[str, Any], asked: dict[str, Any]) -> dict[str, str]:
@@ -181,7 +193,7 @@ def _measured(section: Section) -> list[Table]:
     notes = [f"{', '.join(section.conditions)}."]
     notes += [f"Mean ± standard deviation of {seeds} seeds." if seeds > 1 else "One seed."]
     notes += [_BOLD] if len(gaps) else []
-    if section.settings["dataset"] and "dinov2" in section.settings["backbone"]:
+    if section.settings["dataset"] and any(word in notes[0].lower() for word in _FROM_THE_WEB):
         notes.append(_FLATTERED)
     means = _table(section.title, " ".join(notes), stats.assign(bold=bold))
     if not len(gaps):

@@ -6,6 +6,7 @@ import time
 from itertools import product
 from typing import Any
 
+from hrn.config import SMALL_VIT
 from hrn.graphs.fewshot.run import fewshot
 
 from .common import show
@@ -44,7 +45,7 @@ _FIGURES = ("accuracy", "interval", "prototype_accuracy", "gain_interval")
 def measure(data: str, settings: dict[str, Any], seed: int) -> dict[str, Any]:
     started = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
-        metrics = fewshot(data, out=folder, seed=seed, **settings)
+        metrics = fewshot(data, out=folder, seed=seed, **{"backbone": SMALL_VIT} | settings)
     named = " ".join(f"{name}={value}" for name, value in settings.items())
     row = {"data": metrics["data"], "settings": named}
     row |= {name: 100 * metrics[name] for name in _FIGURES}

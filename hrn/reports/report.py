@@ -1,6 +1,7 @@
 """`report.html`: one offline page about a run, in plain words first and for researchers last."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageOps
 
-from hrn.config import Config
+from hrn.config import BASE_VIT, SIGLIP, SMALL_VIT, Config
 from hrn.data.collection import Collection
 from hrn.metrics.intervals import rates
 from hrn.metrics.paths import Paths
@@ -25,6 +26,8 @@ _PAIRS, _MISTAKES_SHOWN, _EXAMPLES_SHOWN = 8, 3, 2
 _ROWS_SHOWN = 20
 _LEAVES_ADVISED = 5
 _FEW_OBSERVATIONS = 50
+_FAMILIAR_NAMES = {SMALL_VIT: "DINOv2 ViT-S", BASE_VIT: "DINOv2 ViT-B", SIGLIP: "SigLIP 2"}
+_AVERAGED = {"flips": "mirror images", "turns": "quarter turns"}
 
 
 class Share(NamedTuple):
@@ -44,14 +47,16 @@ def write_report(
     metrics: dict[str, Any],
     paths: Paths,
     sections: dict[str, Pictures],
-    answers: np.ndarray | None = None,
+    answers: np.ndarray,
+    comparisons: Sequence[Any] = (),
+    caveat: str = "",
 ) -> None:
     """`paths` are predicted for the test split. `sections` are further pictures, by heading.
 
-    `answers` [P] are the nodes that `predict` gives there by default; without them, the leaves.
+    `answers` [P] are the nodes that `predict` gives there by default, and `caveat` is its warning
+    about them, if any. `comparisons` are the options among which `auto` chose.
     """
     tree, train, test = collection.tree, collection.split("train"), collection.split("test")
-    answers = paths.leaves if answers is None else answers
     names, nodes = _distinct_names(tree), _nodes(train, test, paths, answers)
     nodes["taken_for"] = names[nodes["taken_for"]]
     scored = {}
@@ -68,6 +73,9 @@ def write_report(
         path,
         "report.html",
         config=config.to_dict(),
+        encoder=describe_encoder(config),
+        comparisons=comparisons,
+        caveat=caveat,
         metrics=metrics,
         levels=tree.levels,
         leaves=len(tree.leaves),
@@ -83,6 +91,18 @@ def write_report(
         sections=sections,
         **scored,
     )
+
+
+def describe_encoder(config: Config) -> str:
+    """The backbones and views of a trained model's `config`, in words."""
+    names = config.backbone.split("+")
+    first, *others = (_FAMILIAR_NAMES.get(name, Path(name).name) for name in names)
+    tuned = " (fine-tuned)" if config.tunes_backbone and config.recipe != "paper" else ""
+    parts = [" and ".join([f"{first} at {config.image_size} px{tuned}", *others])]
+    parts += ["a second look"] * bool(config.second_look) + ["letterboxed"] * bool(config.letterbox)
+    if config.averaging in _AVERAGED:
+        parts.append(f"averaged over {_AVERAGED[config.averaging]}")
+    return ", ".join(parts)
 
 
 def thumbnails(collection: Collection, rows: np.ndarray, side: int = _THUMBNAIL) -> Pictures:

@@ -6,6 +6,7 @@ from hrn.data.collection import Collection
 from hrn.data.sheets.writing import write_csv
 from hrn.files import write_json
 from hrn.inference.assessment import Assessment
+from hrn.inference.decisions import DEFAULT_ACCURACY, shortfall
 from hrn.inference.explanation import explain
 from hrn.metrics.paths import Paths
 from hrn.models.method import Attending
@@ -31,7 +32,9 @@ def save_run(run: Run, fit: Trained, collection: Collection, assessment: Assessm
         metrics,
         paths,
         pictures,
-        answers=answers,
+        answers,
+        fit.trials,
+        shortfall(fit.model.calibration.held_out(), DEFAULT_ACCURACY),
     )
 
 

@@ -33,6 +33,17 @@ def old(quick, creatures, tmp_path_factory):
     return SimpleNamespace(run=folder / "run", table=table, known=known, shots=shots)
 
 
+@pytest.fixture(scope="module")
+def both(old, tiny_vit, tiny_clip, tmp_path_factory):
+    """The same on an encoder such as `auto` chooses: two backbones, and a second look."""
+    folder = tmp_path_factory.mktemp("both")
+    encoder = {"backbone": f"{tiny_vit}+{tiny_clip}", "image_size": 64, "second_look": True}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HRN_CACHE_DIR", str(folder / "cache"))
+        patch.setattr("hrn.encoders.pretrained._FURTHER_SIZE", 32)
+        return hrn.train(old.known, **encoder, device="cpu", epochs=2, out=folder / "run")
+
+
 @pytest.fixture
 def attributes(old):
     species = old.table["species"].drop_duplicates()
@@ -104,7 +115,7 @@ def test_boxes_are_what_is_learned_and_recorded(old):
 
 
 def test_attended_photos_are_still_shown_under_their_own_names(old, quick):
-    model = hrn.train(**quick | {"data": old.known}, method="cnn2transformer")
+    model = hrn.train(**quick | {"data": old.known}, method="cnn2transformer", epochs=2)
     for leaf, shots in old.shots.items():
         model = hrn.extend(shots, leaf=leaf, model=model)
     species = {Path(row.image).name: row.species for row in old.table.itertuples()}
@@ -125,18 +136,16 @@ def test_a_few_shot_network_teaches(method, old, quick):
     assert 0.9 < (plain.prototypes * taught.prototypes).sum(dim=1).min() < 1 - 1e-5
 
 
-def test_a_teacher_takes_its_own_backbone_from_among_several(old, quick, tiny_vit):
-    settings = {"backbone": quick["backbone"], "image_size": 224, "device": "cpu", "out": "teacher"}
-    some = old.known.groupby("species").head(3)
-    hrn.fewshot(some, method="prototype", ways=2, queries=2, episodes=2, **settings)
-    both = hrn.train(**quick | {"data": some, "backbone": f"{tiny_vit}+{quick['backbone']}"})
+def test_a_teacher_takes_its_own_backbone_from_among_several_at_any_size(old, both, tiny_vit):
+    settings = {"backbone": tiny_vit, "image_size": 32, "device": "cpu", "out": "teacher"}
+    hrn.fewshot(old.known, method="prototype", ways=2, queries=2, episodes=2, **settings)
     before = torch.get_rng_state()
     assert hrn.extend(old.shots[FIRST], leaf=FIRST, model=both, method="teacher").run.is_finished
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_teacher_of_other_features_is_refused(old, quick):
-    settings = {"backbone": quick["backbone"], "image_size": 32, "device": "cpu", "out": "teacher"}
+def test_a_teacher_of_other_features_is_refused(old, tiny_vit):
+    settings = {"backbone": tiny_vit, "image_size": 32, "device": "cpu", "out": "teacher"}
     hrn.fewshot(old.known, method="prototype", ways=2, episodes=2, **settings)
     with pytest.raises(hrn.HrnError, match="other features"):
         hrn.extend(old.shots[FIRST], leaf=FIRST, model=old.run, method="teacher")

@@ -7,7 +7,9 @@ import torch
 from PIL import Image
 
 import hrn
+from hrn.graphs.fewshot import run
 from hrn.runs import Run
+from hrn.training.selection import select
 
 SHORT = {"ways": 3, "episodes": 10, "queries": 4}
 BRIEF = "--steps=3", "--batch-size=2"
@@ -33,6 +35,18 @@ def test_all_methods_meet_the_same_episodes_of_unseen_leaves(fewshot):
         assert Image.open(Path(result["run"]) / "edges.png").width > 500
         assert (Path(result["run"]) / "fewshot.safetensors").is_file()
     assert Run.newest(finished=True) is None
+
+
+def test_auto_chooses_on_the_training_classes_and_records_its_choice(
+    creatures, tiny_auto, monkeypatch
+):
+    shown = []
+    monkeypatch.setattr(run, "select", lambda *given: shown.append(given[0]) or select(*given))
+    result = hrn.fewshot(creatures, **SHORT, method="prototype", image_size=64, device="cpu")
+    (photos,) = shown
+    assert set(map(photos.tree.full_name, photos.nodes)) == set(result["classes"]["train"])
+    assert json.loads(Path(result["run"], "config.json").read_text())["backbone"] != "auto"
+    assert result["accuracy"] > 1 / 3
 
 
 def test_siblings_get_as_many_ways_as_they_allow(fewshot):

@@ -3,17 +3,15 @@
 import re
 import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hrn_evaluation import runner
 from hrn_evaluation.sweep import sweep
 
 import hrn
-from hrn.encoders.pretrained import pretrained_encoder
 from hrn.models import methods
 from hrn.models.method import METHODS
+from hrn.training import setup
 
 PAGE = Path(__file__).parents[2] / "docs" / "adding-a-method.md"
 METHOD, SCRIPT = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
@@ -37,10 +35,8 @@ def test_as_a_file_among_the_methods(quick, tmp_path, monkeypatch):
 
 
 def test_in_a_script(creatures, tiny_resnet, monkeypatch, capsys):
-    def offline(config, device):
-        return pretrained_encoder(replace(config, backbone=tiny_resnet, image_size=32), device)
-
-    monkeypatch.setattr(runner, "pretrained_encoder", offline)
+    tiny = {"backbone": tiny_resnet, "image_size": 32}
+    monkeypatch.setattr(setup, "recipe_defaults", lambda *arguments, **keywords: tiny)
     shutil.copytree(creatures.parent, ".", dirs_exist_ok=True)
     exec(METHOD + SCRIPT, script := {})
     assert not script["study"].failures and len(script["study"].finished) == 4

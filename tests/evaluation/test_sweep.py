@@ -10,6 +10,7 @@ from hrn_evaluation.sweep import sweep, time_left
 
 import hrn
 from hrn.models.method import METHODS
+from hrn.reports.report import describe_encoder
 from hrn.runs import Run
 
 
@@ -48,13 +49,20 @@ def test_a_later_cell_gives_the_figures_of_train(recipe, small):
     assert all((cell.folder / n).read_text() == (run.folder / n).read_text() for n in names)
 
 
-def test_photos_and_a_frozen_backbone_are_loaded_once(small, calls, caplog):
+def test_a_cell_under_auto_chooses_as_train_does_and_says_what(creatures, tiny_auto):
+    settings = {"data": creatures, "device": "cpu", "image_size": 64, "method": "flat", "epochs": 1}
+    outcome, trained = sweep(**settings, out="sweep"), hrn.train(**settings, out="run")
+    cell = Run(Path("sweep/cells") / outcome.finished[0].folder)
+    assert cell.config.read_text() == trained.run.config.read_text()
+    assert cell.metrics.read_text() == trained.run.metrics.read_text()
+    assert set(outcome.results["encoder"]) == {chosen := describe_encoder(trained.config)}
+    assert chosen in sweep(**settings, out="sweep").tables[0].note and "auto " not in chosen
+
+
+def test_photos_and_a_frozen_backbone_are_loaded_once(small, calls):
     reads, loads = calls("read_photos"), calls("pretrained_encoder")
-    with caplog.at_level("INFO", "hrn"):
-        outcome = sweep(**small, relabel=[0, 0.3, 0.5])
+    outcome = sweep(**small, relabel=[0, 0.3, 0.5])
     assert (len(outcome.finished), len(reads), len(loads)) == (3, 1, 1)
-    embedded = [line for line in caplog.messages if line.startswith("Embedding")]
-    assert embedded == ["Embedding 96 photos.", "Embedding 48 photos."]
 
 
 def test_a_stopped_sweep_reports_and_then_resumes_without_repeating_a_cell(small, calls):

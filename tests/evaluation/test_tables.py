@@ -18,7 +18,8 @@ def results(accuracy, name="cub-50", level="species", **settings):
     made = []
     for cell in cells_of(PLAIN.overridden(settings)):
         levels = [{"name": "order", "oa": 1.0}, {"name": level, "oa": accuracy(cell.config)}]
-        made.append(Result(cell, "cell", {"data": name, "levels": levels, "auprc": 0.9}, {}))
+        metrics = {"data": name, "levels": levels, "auprc": 0.9}
+        made.append(Result(cell, "cell", metrics, {}, "DINOv2 ViT-S at 224 px"))
     return made
 
 
@@ -103,7 +104,13 @@ def test_settings_that_differ_name_the_rows_and_shared_ones_the_table():
         "hmcn (coarse-policy masked)",
         "hmcn (coarse-policy negative)",
     ]
-    assert all(words in table.note for words in ("self-training", "epochs 2", "flatters"))
+    assert all(words in table.note for words in ("self-training", "epochs 2", "Web pre-training"))
+
+
+def test_a_caption_owns_up_to_cells_with_another_encoder():
+    *found, last = results(lambda _: 0.5, method=["flat", "chang", "hrn"])
+    note = tables_of([*found, last._replace(encoder="SigLIP 2 at 224 px")], PLAIN)[0].note
+    assert "(2 with DINOv2 ViT-S at 224 px; 1 with SigLIP 2 at 224 px)" in note
 
 
 def test_published_figures_name_their_data_set_and_recipe():

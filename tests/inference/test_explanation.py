@@ -77,7 +77,7 @@ def test_the_second_looks_crop_is_shown_and_mapped_in_place(monkeypatch):
     monkeypatch.setattr(second_look, "WHOLE", np.array([0, 0, 0.5, 1], np.float32))
     photo = wide_photo()
     photo[24:36, 60:70, 1] = 255
-    shown = explain(colour_model(Views(second_look=True)), Photo(photo))
+    shown = explain(colour_model(Views(second_look=True, glance=32)), Photo(photo))
     assert shown.box == (0, 0, 0.5, 1) and shown.panels[1].title == "the second look"
     assert shown.panels[1].picture.size == (80, 40) and not shown.maps[:, :, 17:].any()
     assert centre(shown.maps[0]) == pytest.approx(0.25, abs=0.05)

@@ -120,7 +120,7 @@ def test_a_step_reads_no_value_so_a_cuda_graph_can_hold_it(name):
 def test_impossible_settings_are_refused():
     head = method_named("cnn2gnn")
     with pytest.raises(hrn.HrnError, match="Use --recipe frozen"):
-        head(TREE, 8, Config(recipe="paper", backbone_rate=1e-4))
+        head(TREE, 8, Config(recipe="paper", backbone="resnet50", backbone_rate=1e-4))
     many = Taxonomy("s", [[str(number)] for number in range(200)])
     with pytest.raises(hrn.HrnError, match="too many triplets"):
         head(many, 8, replace(Config(), proxies=100))

@@ -27,7 +27,8 @@ def distance(a, b):
 
 def assert_same(fast, slow, *inputs):
     torch.testing.assert_close(fast, slow)
-    torch.testing.assert_close(torch.autograd.grad(fast, inputs), torch.autograd.grad(slow, inputs))
+    gradients = (torch.autograd.grad(loss, inputs) for loss in (fast, slow))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)  # float32 sums, in another order
 
 
 def triplets(sources, present, others, labels):

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from hrn.config import Config
+from hrn.config import HeadSettings
 from hrn.models.losses import cross_entropy, tree_loss
 from hrn.models.methods.hrn import HRN
 from hrn.models.tree_index import TreeIndex
@@ -39,7 +39,7 @@ def test_worked_example_per_node(node, expected):
 
 
 def test_worked_example_of_the_combined_loss():
-    head = HRN(TREE, 8, Config(recipe="paper", backbone_rate=1e-3))
+    head = HRN(TREE, 8, HeadSettings(recipe="paper"))
     outputs = torch.cat([SIGMOIDS.logit(), torch.tensor([2, 1, -0.5])]).expand(3, -1)
     labels = torch.tensor([TREE.find(name) for name in ("a1", "A", "b1")])
     assert head.loss(outputs, labels).item() == pytest.approx(2.844284, abs=1e-5)

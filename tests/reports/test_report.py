@@ -13,6 +13,7 @@ from hrn.metrics.paths import best_paths
 from hrn.metrics.scores import answer_metrics, compute_metrics
 from hrn.reports.report import write_report
 from hrn.taxonomy import Taxonomy
+from hrn.training.selection import Trial
 
 BIRDS = Taxonomy(
     ["family", "species"],
@@ -61,7 +62,7 @@ def visit(browser):
 def report(picture):
     """Writes the report of a model that behaves as `scored` says."""
 
-    def write(tree=BIRDS, scored=SCORED, training=TRAINING, leaked=0):
+    def write(tree=BIRDS, scored=SCORED, training=TRAINING, leaked=0, **more):
         rows = [row for row in scored for _ in range(row[3])]
         sizes = [1] * len(training) + [row[4] for row in rows]
         truth, guesses, answers = (
@@ -89,7 +90,7 @@ def report(picture):
             "photos": len(truth),
         }
         collection, path = Collection(tree, table, "birds"), Path("report.html")
-        write_report(path, Config(), collection, [], metrics, paths, {}, answers)
+        write_report(path, Config(), collection, [], metrics, paths, {}, answers, **more)
         return path
 
     return write
@@ -153,6 +154,16 @@ def test_a_confusion_shows_its_photos_between_examples_of_both_names(report, vis
     ]
     assert shown[0] < set(range(4)) and shown[1] == {35, 36, 37} and shown[2] < set(range(4, 13))
     assert list(map(len, shown)) == [2, 3, 2]
+
+
+def test_it_says_what_auto_chose_and_what_cannot_be_promised(report, visit):
+    options = [Trial("backbone", "small", 160, 0.8, 0.7), Trial("backbone", "both", 160, 0.9, 0.4)]
+    options[1] = options[1]._replace(chosen=True)
+    page = visit(report(comparisons=options, caveat="Too few to promise."))
+    rows = [row.split() for row in page.locator("#comparisons tr").all_inner_texts()[1:]]
+    assert rows[0] == ["backbone", "small", "80.0%", "0.700", "160"]
+    assert rows[1] == ["both", "90.0%", "0.400", "160", "chosen"]
+    assert "Too few to promise." in page.inner_text(".summary")
 
 
 def test_names_stay_text(report, visit):

@@ -71,5 +71,5 @@ class FewShotConfig(Settings):
             "prototype": ["active", "transductive", "layers", "head_start"],
         }[self.method]
         if end_to_end:
-            return [*names, "image_size"]
+            return [*names, "image_size", "letterbox", "averaging", "second_look"]
         return names + ["steps", "batch_size", "learning_rate"] * (self.method == "prototype")

@@ -97,19 +97,44 @@ class Features(NamedTuple):
 
     width: int
     digest: str
-    """Each backbone's `backbone_digest`, joined by `+`."""
+    """Each backbone's `_digest`, joined by `+`."""
 
     @classmethod
     def of(cls, encoder: Encoder[Backbone]) -> Self:
-        return cls(encoder.width, "+".join(map(backbone_digest, encoder.backbones)))
+        return cls(encoder.width, "+".join(map(_digest, encoder.backbones)))
+
+    def columns_in(self, encoder: Encoder[Backbone]) -> Tensor | None:
+        """[width] where these features lie among `encoder`'s, or None if it lacks some."""
+        parts = torch.arange(encoder.width).split([one.width for one in encoder.backbones])
+        held = {
+            digest(backbone): part
+            for backbone, part in zip(encoder.backbones, parts, strict=True)
+            for digest in (_digest, _format_2_digest)
+        }
+        needed = self.digest.split("+")
+        return torch.cat([held[one] for one in needed]) if held.keys() >= set(needed) else None
 
 
-def backbone_digest(backbone: Backbone) -> str:
-    """Of the backbone's spec and a sample of each of its tensors, whatever the precision."""
-    digest = hashlib.blake2b(repr(backbone.spec).encode(), digest_size=8)
-    samples = torch.cat([tensor.flatten()[:64].float() for tensor in backbone.weights()])
-    digest.update(samples.cpu().numpy().tobytes())
-    return digest.hexdigest()
+def column_scales(encoder: Encoder[Backbone]) -> Tensor:
+    """[F] the factor on each of `encoder`'s features."""
+    widths = torch.tensor([backbone.width for backbone in encoder.backbones])
+    return torch.tensor(encoder.scales or [1.0] * len(widths)).repeat_interleave(widths)
+
+
+def _digest(backbone: Backbone) -> str:
+    """The same for a network at any image size, which `auto` may choose anew in each run."""
+    weights = backbone.model.state_dict()
+    return _sampled("", [tensor for name, tensor in weights.items() if "pos_embed" not in name])
+
+
+def _format_2_digest(backbone: Backbone) -> str:
+    return _sampled(repr(backbone.spec), backbone.weights())
+
+
+def _sampled(text: str, tensors: list[Tensor]) -> str:
+    """A digest of `text` and the start of each tensor, whatever the precision."""
+    samples = torch.cat([tensor.flatten()[:64].float() for tensor in tensors]).cpu().numpy()
+    return hashlib.blake2b(text.encode() + samples.tobytes(), digest_size=8).hexdigest()
 
 
 class Learner(nn.Module):

@@ -34,6 +34,7 @@ from hrn.graphs.fewshot.learner import (
     FILE_NAME,
     Features,
     Learner,
+    column_scales,
     save_learner,
     score,
     train_episodes,
@@ -44,16 +45,13 @@ from hrn.models.pseudo_labels import PseudoLabels
 from hrn.progress import log
 from hrn.runs import Run, refuse_existing
 from hrn.taxonomy import Taxonomy
-from hrn.training.setup import (
-    read_photos,
-    refuse_ignored,
-    resolve,
-    without_objects,
-)
+from hrn.training.selection import select
+from hrn.training.setup import read_photos, refuse_ignored, resolve, without_objects
 from hrn.training.sources import PhotoSource
 
 _READING = ("dataset", "data", "taxonomy", "levels", "boxes", "keep_names", "skip_unreadable")
-_SHARED_WITH_TRAIN = (*_READING, "backbone", "image_size", "seed")
+_VIEWS = ("letterbox", "averaging", "second_look")
+_SHARED_WITH_TRAIN = (*_READING, "backbone", "image_size", *_VIEWS, "seed")
 
 
 def fewshot(
@@ -72,9 +70,13 @@ def fewshot(
     config, split = _deal(collection, config, common.seed)
     train, val = (Sampler(collection.nodes, pools, config.shape()) for pools in split[:2])
     test = Sampler(collection.nodes, split.test, config.shape(testing=True))
-    encoder = None if settings.get("backbone") == CONV4 else pretrained_encoder(common, device)
+    seen, encoder = np.isin(collection.nodes, np.concatenate(split.train)), None
+    if settings.get("backbone") != CONV4:
+        with devices.explaining_memory(), devices.seeded(common.seed, device):
+            offered = pretrained_encoder(common, device)
+            common, encoder, _ = select(collection.select(seen), common, offered)
     with devices.explaining_memory(), devices.seeded(common.seed, device):
-        learner, source = _untrained(collection, split, config, encoder, device)
+        learner, source = _untrained(collection, seen, config, encoder, device)
         kept = train_episodes(learner, source, train, val, common.seed)
         # Test episodes have their own stream, so that every method meets the same ones.
         rng = np.random.default_rng([common.seed, 1])
@@ -144,24 +146,25 @@ def _deal(
 
 def _untrained(
     collection: Collection,
-    split: ClassSplit,
+    seen: np.ndarray,
     config: FewShotConfig,
     encoder: Encoder[Backbone] | None,
     device: torch.device,
 ) -> tuple[Learner, Source]:
-    """A network and its inputs; without `encoder`, Conv-4. Only training classes shape a neck."""
+    """A network and its inputs; without `encoder`, Conv-4. Only `seen` [P] photos shape a neck."""
     if encoder is None:
         source = PhotoSource(collection.photos, CONV4_VIEW, paper_augmentation, device)
         return Learner(config, None).to(device), source
-    features = embed(encoder, collection.photos)
+    features = embed(replace(encoder, scales=()), collection.photos)
     if config.method == "prototype":
         config = replace(config, steps=0)  # on fixed features it has nothing to learn
-    learner = Learner(config, Features.of(encoder))
-    seen = torch.from_numpy(np.isin(collection.nodes, np.concatenate(split.train)))
-    pca, leaves = PCA.of(features[seen]), torch.from_numpy(collection.nodes)[seen]
+    learner, scales = Learner(config, Features.of(encoder)), column_scales(encoder)
+    pca, leaves = PCA.of(features[seen] * scales), torch.from_numpy(collection.nodes[seen])
     whitening = fit_whitening(collection.tree, pca.points, PseudoLabels.as_given(leaves))
     assert isinstance(learner.encoder, Neck)
-    shape_neck(learner.encoder, pca, whitening)
+    # The neck takes the scales in, so that the network suits a model with other ones.
+    unscaled = pca._replace(centre=pca.centre / scales, axes=pca.axes * scales[:, None])
+    shape_neck(learner.encoder, unscaled, whitening)
     return learner.to(device), FeatureSource(features, device)
 
 

@@ -1,7 +1,6 @@
 """A new leaf's prototype: from a few photos, from a few-shot network, or from its attributes."""
 
 from collections.abc import Sequence
-from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,7 @@ from hrn.errors import HrnError
 from hrn.files import user_path
 from hrn.graphs.class_graph import FROM_ATTRIBUTES, Classes
 from hrn.graphs.fewshot.classifiers import INVERSE_TEMPERATURE, Task
-from hrn.graphs.fewshot.config import CONV4
-from hrn.graphs.fewshot.learner import FILE_NAME, Learner, backbone_digest, load_learner
+from hrn.graphs.fewshot.learner import FILE_NAME, Learner, column_scales, load_learner
 from hrn.labelling.extend.attributes import read_attributes
 from hrn.labelling.extend.graft import after_neck, grown_tree, prototypes_in, renumbering
 from hrn.models.model import Model
@@ -59,14 +57,14 @@ def own_prototype(model: Model, features: Tensor) -> Tensor:
 
 def find_teacher(method: str, model: Model) -> Learner:
     """The network in the run folder `method`, or the newest `gnn` or `egnn` one under `runs/`."""
+    if model.config.tunes_backbone:
+        raise HrnError("A teacher needs a model of the frozen recipe. Use --method prototype.")
     place = _newest(method) if method in ("gnn", "egnn") else user_path(method)
     teacher = load_learner(place)
-    needed = set(teacher.features.digest.split("+")) if teacher.features else {CONV4}
-    if model.config.tunes_backbone or needed - set(map(backbone_digest, model.encoder.backbones)):
+    if not teacher.features or teacher.features.columns_in(model.encoder) is None:
         raise HrnError(
-            f"{place} was trained on other features than this model's. A teacher needs a model of "
-            f"the frozen recipe, and its --backbone {model.config.backbone} --image-size "
-            f"{model.config.image_size}. Train one so, or use --method prototype."
+            f"{place} was trained on other features than this model's. Train a teacher with hrn "
+            f"fewshot --backbone {model.config.backbone}, or use --method prototype."
         )
     if (leaves := len(model.exemplars.nodes.unique())) < teacher.config.ways - 1:
         raise HrnError(
@@ -91,8 +89,10 @@ def taught_prototype(model: Model, features: Tensor, teacher: Learner) -> Tensor
         for some in (photos, others)
     )
     queries = new.lerp(old, torch.rand(_QUERIES, 1, generator=generator))
-    seen_by_teacher = [_for_teacher(model, teacher, some) for some in (queries, photos, *exemplars)]
-    wanted = _soft_labels(teacher, *seen_by_teacher)
+    assert teacher.features
+    scales, columns = column_scales(model.encoder), teacher.features.columns_in(model.encoder)
+    unscaled = ((some / scales)[:, columns] for some in (queries, photos, *exemplars))
+    wanted = _soft_labels(teacher, *unscaled)
     points = F.normalize(after_neck(model, queries), dim=1)
     direction = start.clone().requires_grad_()
     optimizer = torch.optim.SGD([direction], lr=0.01)
@@ -103,17 +103,6 @@ def taught_prototype(model: Model, features: Tensor, teacher: Learner) -> Tensor
         (loss + _PROXIMAL_WEIGHT * (direction - start).square().sum()).backward()
         optimizer.step()
     return F.normalize(direction.detach(), dim=0)
-
-
-def _for_teacher(model: Model, teacher: Learner, features: Tensor) -> Tensor:
-    """The unscaled part of `features` [K, F] that comes from the teacher's backbones."""
-    backbones, scales = model.encoder.backbones, model.encoder.scales or repeat(1)
-    parts = zip(
-        backbones, features.split([one.width for one in backbones], 1), scales, strict=False
-    )
-    by_digest = {backbone_digest(one): part / scale for one, part, scale in parts}
-    assert teacher.features
-    return torch.cat([by_digest[digest] for digest in teacher.features.digest.split("+")], dim=1)
 
 
 def _newest(method: str) -> Path:
