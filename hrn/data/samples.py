@@ -38,6 +38,8 @@ class Sample(NamedTuple):
     """The cells of its row in a table."""
     row: int | None
     """That row's position."""
+    detected: str = ""
+    """What a detector took its box for: `animal`, `person` or `vehicle`."""
 
 
 def list_samples(items: Photos, boxes: str | Path | None = None) -> Iterator[Sample]:
@@ -57,9 +59,10 @@ def list_samples(items: Photos, boxes: str | Path | None = None) -> Iterator[Sam
             found = detections.find(source, folder) if detections and not box else []
             if forgets and sample.row is None:
                 seen.clear()
-            for each in [detection.box for detection in found] or [box]:
+            for category, each in found or [("", box)]:
                 photo = Photo(source, alias=sample.photo.alias, box=each)
-                yield sample._replace(photo=photo, id=sample_id(photo.name, each, seen))
+                name = sample_id(photo.name, each, seen)
+                yield sample._replace(photo=photo, id=name, detected=category)
     if detections:
         detections.report()
 

@@ -29,6 +29,8 @@ LEFT_OUT = ""
 """The split of a row that may be neither scored nor trained on."""
 
 _UNNAMED = np.uint64(1 << 63)
+_LARGEST_CHAIN = 0.5
+"""The share of all samples past which look-alikes no longer join named groups."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +68,10 @@ class Ties:
         subject, *others = (_hash_names(names) for names in (listing.observations, *listing.groups))
         # Where the user says what an observation is, the clock does not.
         timed = subject[sound] == 0
-        burst[sound[timed]] = sound[timed][bursts(photos.cameras[timed], photos.times[timed])]
+        # Cameras of one make differ only in their groups.
+        place = others[-1] if others else np.zeros_like(subject)
+        cameras = photos.cameras ^ place[sound]
+        burst[sound[timed]] = sound[timed][bursts(cameras[timed], photos.times[timed])]
         sets = [np.where(names == 0, own, first_equal(names)) for names in (subject, *others)]
         by_name = np.argsort(listing.images[sound], kind="stable")
         alike = near_identical(thumbnails := photos.thumbnails[by_name])
@@ -74,12 +79,16 @@ class Ties:
             sound[by_name[pick(thumbnails, alike)]] for pick in (standing_out, consecutive)
         )
         similar, named = join([frame, burst], copies), join(sets)
-        observation = join([copy, burst, sets[0]], np.r_[copies, runs])
+        pairs = np.r_[copies, runs]
+        # Dark or empty frames look alike at any site, and may chain all the groups together.
+        if np.bincount(join([frame, burst, named], pairs)).max() > _LARGEST_CHAIN * len(own):
+            pairs = pairs[place[pairs[:, 0]] == place[pairs[:, 1]]]
+        observation = join([copy, burst, sets[0]], pairs)
         # A group's lowest key stands for it, so a name's is made lower than any photo's.
         key |= _UNNAMED
         for names in (subject, *others):
             key = np.where(names == 0, key, names >> np.uint64(1))
-        return cls(copy, similar, named, observation, join([similar, named, observation]), key)
+        return cls(copy, similar, named, observation, join([frame, named, observation]), key)
 
 
 def _hash_names(names: np.ndarray) -> np.ndarray:

@@ -93,13 +93,15 @@ def _shown(nodes: np.ndarray, scores: np.ndarray) -> np.ndarray:
 def with_samples(table: pd.DataFrame, samples: Sequence[Sample], boxed: bool) -> pd.DataFrame:
     """`table`, followed by its samples' boxes and their own columns.
 
-    The boxes are left out if there is none, unless the input is `boxed`.
+    The boxes are left out if there is none, unless the input is `boxed` by a detector.
     """
     own = pd.DataFrame([sample.columns for sample in samples])
     boxes = [sample.photo.box for sample in samples]
     if boxed or any(boxes) or set(BOX_COLUMNS) <= set(own):
         sides = pd.DataFrame([box or [np.nan] * 4 for box in boxes], columns=BOX_COLUMNS)
         table = pd.concat([table, sides], axis=1)
+    if boxed:
+        table = table.assign(box_category=[sample.detected for sample in samples])
     return with_own_columns(table, own, same=["image", *BOX_COLUMNS])
 
 

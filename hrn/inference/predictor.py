@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import batched, chain, islice, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 import pandas as pd
@@ -43,6 +43,14 @@ class Scored(NamedTuple):
     whitened: np.ndarray
     """[B, D] the features as the method sees them."""
     errors: list[str]
+
+
+class Options(TypedDict, total=False):
+    """What a row is, and what it may say. See `Predictor.predict`."""
+
+    per: str
+    only: "Names | None"
+    boxes: str | Path | None
 
 
 class Predictor(ABC):
@@ -86,8 +94,8 @@ class Predictor(ABC):
         `format`. A DataFrame that gets an answer per row keeps its index.
         """
         tables: list[pd.DataFrame] = []
-        options: dict[str, Any] = {"per": per, "only": only, "boxes": boxes, "format": format}
-        self.write(photos, accuracy, out, each=tables.append, **options)
+        options = Options(per=per, only=only, boxes=boxes)
+        self.write(photos, accuracy, out, format=format, each=tables.append, **options)
         table = pd.concat(tables, ignore_index=True)
         by_row = isinstance(photos, pd.DataFrame) and per == "photo" and len(photos) == len(table)
         return table.set_axis(photos.index) if by_row else table  # type: ignore[union-attr]
@@ -98,17 +106,15 @@ class Predictor(ABC):
         accuracy: float = DEFAULT_ACCURACY,
         out: str | Path | None = None,
         *,
-        per: str = "photo",
-        only: "Names | None" = None,
-        boxes: str | Path | None = None,
         format: str = "csv",
         each: Callable[[pd.DataFrame], object] = id,
+        **options: Unpack[Options],
     ) -> None:
         """As `predict`, in bounded memory: `each` is shown the table in pieces, and none is kept.
 
         After a crash, the same call goes on where it stopped.
         """
-        if format != "csv" and per != "photo":
+        if format != "csv" and (per := options.get("per", "photo")) != "photo":
             raise HrnError(f"--format {format} has an answer per photo. Leave out --per {per}.")
         if format != "csv" and out is None:
             raise HrnError(f"--format {format} is for a file. Name it with --out.")
@@ -117,23 +123,17 @@ class Predictor(ABC):
         if out is not None and distributed.rank() == 0:
             from hrn.inference.outputs import Checkpoint, writer
 
-            save = writer(user_path(out), format, self.tree, photos, boxes)
+            save = writer(user_path(out), format, self.tree, photos, options.get("boxes"))
             checkpoint = Checkpoint(user_path(out))
-        save(shown(self._tables(photos, accuracy, per, only, boxes, checkpoint), each))
+        save(shown(self._tables(photos, accuracy, checkpoint, **options), each))
         if checkpoint:
             checkpoint.remove()
 
     def stream(
-        self,
-        photos: Photos,
-        accuracy: float = DEFAULT_ACCURACY,
-        *,
-        per: str = "photo",
-        only: "Names | None" = None,
-        boxes: str | Path | None = None,
+        self, photos: Photos, accuracy: float = DEFAULT_ACCURACY, **options: Unpack[Options]
     ) -> Iterator[pd.DataFrame]:
         """`predict`'s table in pieces, for more photos than fit in memory."""
-        return self._tables(photos, accuracy, per, only, boxes)
+        return self._tables(photos, accuracy, None, **options)
 
     def probabilities(self, photos: Photos, *, boxes: str | Path | None = None) -> pd.DataFrame:
         """Every node's probability: a row per photo, a column per node, named by its path."""
@@ -161,10 +161,10 @@ class Predictor(ABC):
         self,
         photos: Photos,
         accuracy: float,
-        per: str,
-        only: "Names | None",
-        boxes: str | Path | None,
-        checkpoint: "Checkpoint | None" = None,
+        checkpoint: "Checkpoint | None",
+        per: str = "photo",
+        only: "Names | None" = None,
+        boxes: str | Path | None = None,
     ) -> Iterator[pd.DataFrame]:
         if per not in ("photo", "observation"):
             raise unknown("--per", per, ["photo", "observation"])

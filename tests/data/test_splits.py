@@ -73,6 +73,17 @@ def test_the_clock_and_camera_tell_bursts(picture):
         picture(at).save(f"{at}.jpg", exif=exif)
     data = pd.DataFrame({"image": [f"{at}.jpg" for at in range(7)], "label": list("abaaabb")})
     assert read_collection(data=data).table["group"].tolist() == [0, 1, 0, 0, 4, 5, 6]
+    by_site = read_collection(data=data.assign(group=list("pqrrstu")))
+    assert by_site.table["group"].tolist() == [0, 1, 2, 2, 4, 5, 6]
+
+
+def test_look_alikes_do_not_chain_every_site_together(picture):
+    scenes = np.stack([picture(seed // 2) for seed in range(1, 21)])
+    noise = np.random.default_rng(0).normal(0, 2, scenes.shape)
+    frames = pd.Series(list((scenes + noise).clip(0, 255).astype(np.uint8)))
+    data = pd.DataFrame({"image": frames, "label": list("ab") * 10, "group": np.arange(20) // 2})
+    table = read_collection(data=data).table
+    assert table["group"].nunique() == 10 and (table["split"] == "test").any()
 
 
 def test_a_shared_background_is_no_burst(picture, caplog):

@@ -115,6 +115,7 @@ def test_each_box_is_a_row_and_goes_back_to_its_detection(trained, frames, hrn_c
     table = trained.predict("frames", boxes="md.json")
     assert table["image"].tolist() == [*frames[:2], *frames[1:]]
     assert table[BOX].dropna().to_numpy().tolist() == boxes
+    assert table["box_category"][:3].tolist() == ["", "animal", "animal"]
     same = trained.predict(table.loc[[1, 2], ["image", *BOX]])
     np.testing.assert_allclose(same["order_p"], table["order_p"][[1, 2]], atol=1e-4)
     flags = ["--boxes", "md.json", "--format", "megadetector", "--out", "out.json"]
@@ -128,6 +129,12 @@ def test_a_table_with_times_and_places_becomes_a_camtrap_package(trained, frames
     table.to_csv("t.csv", index=False)
     trained.predict("t.csv", out="package", format="camtrap-dp")
     assert len(read("package/observations.csv")) == 10
+    person = [{"category": "2", "conf": 0.9, "bbox": [0, 0, 1, 1]}]
+    images = [{"file": name, "detections": person} for name in frames]
+    document = {"detection_categories": {"2": "person"}, "images": images}
+    Path("md.json").write_text(json.dumps(document))
+    trained.predict("t.csv", out="package", format="camtrap-dp", boxes="md.json")
+    assert set(read("package/observations.csv")["observationType"]) == {"human"}
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def open_source(path: Path) -> Export | Sheet | None:
 def announce(export: Export, path: Path) -> None:
     """Log what was recognised."""
     ties = [role + "s" for role in ("observation", "group") if role in export.samples]
-    kept = f"; {' and '.join(ties)} stay on one side of a split" if ties else ""
+    kept = f"; it names {' and '.join(ties)}" if ties else ""
     labelled = (export.samples[export.levels] != "").any(axis=None)
     levels = f"by {', '.join(export.levels)}" if labelled else "with no labels"
     line = f"{path} is {export.format}: {len(export.samples):,} samples, {levels}{kept}."

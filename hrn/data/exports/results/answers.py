@@ -48,11 +48,12 @@ def read_answers(tables: Iterable[pd.DataFrame], tree: Taxonomy) -> Iterator[Ans
         cells = table.reindex(columns=BOX).apply(pd.to_numeric, errors="coerce")
         boxes = clipped(cells.to_numpy(float)).tolist()
         rows = table[["image", "error", "confidence", "label", "level", *tree.levels]].to_numpy()
-        for box, (image, error, confidence, *names) in zip(boxes, rows, strict=True):
-            yield Answer(
-                str(image),
-                None if np.isnan(box[0]) else box,
-                *lineage(*names),
-                None if pd.isna(confidence) else round(float(confidence), 4),
-                error,
-            )
+        detected = table.get("box_category", [""] * len(table))
+        for box, seen, (image, error, confidence, *names) in zip(
+            boxes, detected, rows, strict=True
+        ):
+            path, level = lineage(*names)
+            if FRAME_TYPES.get(str(seen).lower()) in ("human", "vehicle"):
+                path, level, confidence = (seen,), "", None  # The detector knows these better.
+            sure = None if pd.isna(confidence) else round(float(confidence), 4)
+            yield Answer(str(image), None if np.isnan(box[0]) else box, path, level, sure, error)
