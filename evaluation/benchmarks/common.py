@@ -18,10 +18,10 @@ from hrn.encoders.backbone import Backbone
 from hrn.encoders.encoder import Encoder
 from hrn.encoders.pretrained import pretrained_encoder
 from hrn.models.model import Model
-from hrn.training.recipes import fit_model
+from hrn.training.recipes import Trained, fit_model
 from hrn.training.setup import as_training_sees, resolve
 
-_BENCHMARKS = ("cub", "aircraft", "cars")
+BENCHMARKS = ("cub", "aircraft", "cars")
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -47,10 +47,17 @@ def photos(data: str, seed: int = 0, validate: bool = False) -> Collection:
     return replace(train, table=train.table.assign(split=split))
 
 
+def trained(collection: Collection, **settings: Any) -> Trained:
+    """What `hrn train` makes of these photos."""
+    config, device = resolve(**settings)
+    encoder = _encoder(config.backbone, config.image_size, config.second_look, device)
+    if config.tunes_backbone or config.letterbox or config.averaging:
+        encoder = pretrained_encoder(config, device)
+    return fit_model(as_training_sees(collection, config), config, encoder)
+
+
 def frozen_model(collection: Collection, **settings: Any) -> Model:
-    """What `hrn train --recipe frozen` makes of these photos."""
-    config, device = resolve(recipe="frozen", **settings)
-    return fit_model(as_training_sees(collection, config), config, _encoder(device)).model
+    return trained(collection, recipe="frozen", **settings).model
 
 
 def show(rows: Iterable[dict[str, Any]], by: Sequence[str], decimals: int = 1) -> None:
@@ -65,9 +72,12 @@ def show(rows: Iterable[dict[str, Any]], by: Sequence[str], decimals: int = 1) -
 
 @cache
 def _read(data: str) -> Collection:
-    return read_collection(dataset=data) if data in _BENCHMARKS else read_collection(data=data)
+    return read_collection(dataset=data) if data in BENCHMARKS else read_collection(data=data)
 
 
 @cache
-def _encoder(device: torch.device) -> Encoder[Backbone]:
-    return pretrained_encoder(Config(), device)
+def _encoder(
+    backbone: str, size: int, second_look: bool | None, device: torch.device
+) -> Encoder[Backbone]:
+    config = Config(backbone=backbone, image_size=size, second_look=second_look)
+    return pretrained_encoder(config, device)

@@ -1,4 +1,4 @@
-"""The baselines of the speed benchmark, written the plain way: fp32, eager, one thing at a time."""
+"""The baselines of the speed benchmark, written the plain way: eager, one thing at a time."""
 
 import os
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from hrn.config import Config
-from hrn.encoders.backbone import Backbone
+from hrn import devices
+from hrn.encoders.backbone import Backbone, BackboneSpec
 from hrn.models.head import Head
 from hrn.models.model import Model
 from hrn.taxonomy import Taxonomy
 
-_WORKERS = min(8, os.cpu_count() or 1)
+_WORKERS = min(16, os.cpu_count() or 1)
 
 
 class Files(Dataset):
@@ -75,7 +75,14 @@ def authors_steps(
         transforms.Normalize([0.5] * 3, [0.5] * 3),
     ]
     files = Files(paths, transforms.Compose(augment))
-    loader = DataLoader(files, batch_size, shuffle=True, num_workers=_WORKERS, drop_last=True)
+    loader = DataLoader(
+        files,
+        batch_size,
+        shuffle=True,
+        num_workers=_WORKERS,
+        drop_last=True,
+        multiprocessing_context="fork",
+    )
     optimizer = torch.optim.SGD(network.parameters(), 2e-4, momentum=0.9, weight_decay=5e-4)
     states, columns = state_table(tree).to(device), head.method.index.leaf_column
     network.train().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
@@ -95,24 +102,27 @@ def authors_steps(
 
 
 class Timm:
-    """timm's usual way to run a model over photos."""
+    """timm's usual way to run a model over photos: its transforms, a loader, half precision."""
 
-    def __init__(self, config: Config, arguments: dict[str, Any], device: torch.device) -> None:
-        self.model = timm.create_model(config.backbone, pretrained=True, **arguments)
-        self.model.eval().to(device)
+    def __init__(self, spec: BackboneSpec, device: torch.device) -> None:
+        self.model = timm.create_model(spec.architecture, **spec.arguments).eval().to(device)
         self.device = device
         data = timm.data.resolve_model_data_config(self.model)
-        size = {"input_size": (3, config.image_size, config.image_size)}
+        size = {"input_size": (3, spec.size, spec.size), "crop_pct": 1}
         self.transform = timm.data.create_transform(**data | size)
 
     @torch.inference_mode()
     def features(self, paths: list[Path]) -> Tensor:
-        loader = DataLoader(Files(paths, self.transform), 32, num_workers=_WORKERS)
-        return torch.cat([self.model(pixels.to(self.device)).cpu() for pixels, _ in loader])
+        files, on_gpu = Files(paths, self.transform), self.device.type == "cuda"
+        loader = DataLoader(
+            files, 64, num_workers=_WORKERS, pin_memory=on_gpu, multiprocessing_context="fork"
+        )
+        with devices.autocast(self.device):
+            return torch.cat([self.model(pixels.to(self.device)) for pixels, _ in loader]).cpu()
 
 
 def map_per_level(model: Model, path: Path, nodes: list[int]) -> list[np.ndarray]:
-    """One grad-cam call for each node, on a model with a ViT backbone."""
+    """One grad-cam call for each node, on a model with one ViT backbone."""
     backbone = model.encoder.backbones[0]
     picture = Image.open(path).convert("RGB").resize((backbone.view.size,) * 2)
     pixels = transforms.PILToTensor()(picture)[None].float()

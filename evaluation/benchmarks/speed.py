@@ -1,12 +1,12 @@
 """hrn against plain baselines. Both sides of each ratio are measured in the same run."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import islice, pairwise, product
 from pathlib import Path
@@ -21,6 +21,7 @@ from PIL import Image
 import hrn
 from hrn.data.readers.taxonomies import read_taxonomy
 from hrn.encoders.pretrained import pretrained_encoder
+from hrn.encoders.store import FeatureStore
 from hrn.fitting import step
 from hrn.fitting.loop import train_epochs
 from hrn.images.augmentation import paper_augmentation
@@ -56,25 +57,30 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 def predict(classifier: Classifier, asked: argparse.Namespace) -> Iterator[Result]:
     """Photos a second, from files to answers; the baseline stops at features."""
     backbone = classifier.model.encoder.backbones[0]
-    on_gpu = backbone.device.type == "cuda"
-    baseline = plain.Timm(classifier.config, backbone.spec.arguments, backbone.device)
+    on_gpu, origin = backbone.device.type == "cuda", backbone.origin or backbone
+    baseline = plain.Timm(origin.spec, backbone.device)
     small = _paths(asked.data)[: 1280 if on_gpu else 96]
     with tempfile.TemporaryDirectory() as folder:
-        large = [_twelve_megapixels(path, Path(folder)) for path in small[:16]]
-        for name, paths in {"small": small, "12 MP": large * (32 if on_gpu else 3)}.items():
-            baseline.features(paths[:32])
-            plainly = len(paths) / seconds(partial(baseline.features, paths), asked.repeats)
-            for precision in ("", "fp32"):
-                with patch.dict(os.environ, HRN_PRECISION=precision):
-                    classifier.predict(paths[:64] if on_gpu else paths[:4])
-                    rate = len(paths) / seconds(partial(classifier.predict, paths), asked.repeats)
-                yield Result(f"predict, {name}, {precision or 'default'}, photos/s", plainly, rate)
+        large = [twelve_megapixels(path, Path(folder)) for path in small[: 64 if on_gpu else 8]]
+        for name, paths in {"small": small, "12 MP": large * (4 if on_gpu else 1)}.items():
+            baseline.features(paths[:64])
+            plainly = seconds(partial(baseline.features, paths), asked.repeats)
+            with uncached():
+                classifier.predict(paths[:64])
+                ours = seconds(partial(classifier.predict, paths), asked.repeats)
+            yield Result(f"predict, {name}, photos/s", len(paths) / plainly, len(paths) / ours)
+
+
+def uncached() -> AbstractContextManager:
+    """The feature store is written as usual, but finds nothing."""
+    get = FeatureStore.get
+    return patch.object(FeatureStore, "get", lambda store, keys: get(store, [b""] * len(keys)))
 
 
 def training(classifier: Classifier, asked: argparse.Namespace) -> Iterator[Result]:
     """Photos a second for the paper's model, with its input pipeline, after a warm-up."""
     for batch_size in asked.batch_size:
-        config, device = resolve(recipe="paper", batch_size=batch_size, epochs=4)
+        config, device = resolve(recipe="paper", batch_size=batch_size, epochs=4, **asked.paper)
         steps = 1024 // batch_size if device.type == "cuda" else 2
         train = photos(asked.data).split("train")
         train = train.select(np.random.default_rng(0).permutation(len(train))[: steps * batch_size])
@@ -117,7 +123,8 @@ def explain(classifier: Classifier, asked: argparse.Namespace) -> Iterator[Resul
     paths, tree = _paths(asked.data)[:6], classifier.tree
     nodes = tree.ancestors[tree.leaves[-1]].tolist()
     theirs = seconds(lambda: [plain.map_per_level(classifier.model, p, nodes) for p in paths])
-    ours = seconds(lambda: list(map(classifier.explain, paths)))
+    with uncached():
+        ours = seconds(lambda: list(map(classifier.explain, paths)))
     yield Result("explain, photos/s", len(paths) / theirs, len(paths) / ours)
 
 
@@ -161,7 +168,7 @@ def _paths(data: str) -> list[Path]:
     return [Path(source) for source in photos(data).split("test").table["source"]]
 
 
-def _twelve_megapixels(path: Path, folder: Path) -> Path:
+def twelve_megapixels(path: Path, folder: Path) -> Path:
     """An enlarged photo, with grain so that it takes as long to decode as a camera's."""
     smooth = Image.open(path).convert("RGB").resize((4000, 3000))
     grain = Image.effect_noise(smooth.size, 64).convert("RGB")
@@ -185,7 +192,12 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, nargs="+", default=[8])
     parser.add_argument("--compile", action="store_true", help="as a long run on a GPU does")
     parser.add_argument("--repeats", type=int, default=3)
-    asked = parser.parse_args()
+    parser.set_defaults(paper={})
+    measure(parser.parse_args())
+
+
+def measure(asked: argparse.Namespace) -> None:
+    """Print a table for each of the parts in `asked.only`."""
     classifier = hrn.load(asked.model)
     for name in asked.only:
         results = PARTS[name](classifier, asked)

@@ -63,9 +63,11 @@ class Backbone(nn.Module):
     std: Tensor
     _threads_per_worker = 1
 
-    def __init__(self, model: Any, spec: BackboneSpec) -> None:
+    def __init__(self, model: Any, spec: BackboneSpec, origin: "Backbone | None" = None) -> None:
         super().__init__()
         self.model = model
+        self.origin = origin
+        """The backbone that this one was `resized` from, until it is trained."""
         self.spec = spec
         self.view = View(spec.size, spec.resize)
         self.width = spec.width
@@ -81,6 +83,8 @@ class Backbone(nn.Module):
     def to_device(self, device: torch.device) -> Self:
         """Move to `device`, in the form that is fastest there."""
         self._derived = {}
+        if self.origin:
+            self.origin.to_device(device)
         if device.type == "cpu" and devices.fast_dtype(device) == torch.bfloat16:
             # On a CPU, plain products in bf16 take half the time of torch's fused attention.
             for module in self.modules():
@@ -113,16 +117,21 @@ class Backbone(nn.Module):
         return _attended(self.model, self._normalised(pixels))
 
     def resized(self, size: int) -> "Backbone":
-        """The same ViT for pictures of another size. The two share their blocks."""
+        """The same ViT for pictures of another size. The two share their blocks.
+
+        Position embeddings are resampled only once, so a size gives the same features by any route.
+        """
 
         def build() -> Backbone:
             model = deepcopy(self.model, {id(self.model.blocks): self.model.blocks})
             model.set_input_size((size, size))
             arguments = self.spec.arguments | {"img_size": size}
             spec = replace(self.spec, arguments=arguments, size=size, resize=size)
-            return Backbone(model, spec).to(self.device)
+            return Backbone(model, spec, self).to(self.device)
 
-        return self if size == self.view.size else self._derive(size, build)
+        if size == self.view.size:
+            return self
+        return self.origin.resized(size) if self.origin else self._derive(size, build)
 
     @torch.no_grad()
     def extract(self, pictures: Sequence[np.ndarray]) -> Extraction:
@@ -175,6 +184,8 @@ class Backbone(nn.Module):
                 whole.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
             return whole.digest()
 
+        if self.origin:
+            return self.origin.key + b"%d" % self.view.size
         return self._derive("digest", digest) + str(devices.fast_dtype(self.device)).encode()
 
     def weights(self) -> list[Tensor]:
@@ -183,7 +194,7 @@ class Backbone(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         if mode:  # the weights are about to change
-            self._derived = {}
+            self._derived, self.origin = {}, None
         return super().train(mode)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -211,7 +222,7 @@ class Backbone(nn.Module):
 
 def pretrained_backbone(name: str, size: int, drop_path: float = 0.0) -> Backbone:
     """The backbone with this name, with its published weights, for pictures of `size` pixels."""
-    with _loading(name):
+    with _loading(name), devices.seeded(0):
         architecture, arguments = _identify(name)
         arguments |= {"num_classes": 0} | _size_argument(architecture, size)
         regularised: dict[str, Any] = arguments | (

@@ -4,7 +4,7 @@ Only the tensors of the tower that is asked for are read.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -132,7 +132,25 @@ def _text_tower(name: str, device: torch.device) -> tuple[Any, Any]:
     tower.load_state_dict(own, assign=True)
     if getattr(tower, "attn_mask", None) is not None:
         tower.attn_mask = tower.build_causal_mask()
-    return open_clip.get_tokenizer(_located(name)), tower.eval().to(device)
+    return _tokenizer(name), tower.eval().to(device)
+
+
+def _tokenizer(name: str) -> Callable[[list[str]], Tensor]:
+    """open_clip's, except that a published `tokenizer.json` is read without transformers."""
+    import open_clip
+    from tokenizers import Tokenizer
+
+    text = _config(name)["model_cfg"]["text_cfg"]
+    if "hf_tokenizer_name" not in text:
+        return open_clip.get_tokenizer(_located(name))
+    tokenizer = Tokenizer.from_file(str(published_file(name, "tokenizer.json")))
+    pad = json.loads(published_file(name, "tokenizer_config.json").read_bytes())["pad_token"]
+    length = text.get("context_length", open_clip.tokenizer.DEFAULT_CONTEXT_LENGTH)
+    tokenizer.enable_truncation(length)
+    tokenizer.enable_padding(length=length, pad_id=tokenizer.token_to_id(pad))
+    cleaning = text.get("tokenizer_kwargs", {}).get("clean", "whitespace")
+    clean = open_clip.tokenizer.get_clean_fn(cleaning)
+    return lambda texts: torch.tensor([tokenizer.encode(clean(one)).ids for one in texts])
 
 
 @cache

@@ -103,10 +103,15 @@ class Encoder[E: Extractor]:
         views = self.views
         return len(self.backbones) == 1 and views.averaging == "none" and not views.second_look
 
+    @property
+    def finder(self) -> Extractor | None:
+        """The network that glances at a photo for its subject, if there is a second look."""
+        return self.backbones[0].resized(self.views.glance) if self.views.second_look else None
+
     def cheapest(self) -> "Encoder":
         """One plain look by the first backbone, at the size of the glance if there is one."""
-        first, views = self.backbones[0], self.views
-        return Encoder([first.resized(views.glance) if views.second_look else first])
+        finder = self.finder
+        return _FirstGlance([finder], self.views) if finder else Encoder(self.backbones[:1])
 
     def view_of(self, backbone: Extractor) -> View:
         return replace(backbone.view, letterbox=self.views.letterbox)
@@ -114,13 +119,13 @@ class Encoder[E: Extractor]:
     def stream(self, photos: Iterable[Photo]) -> Iterator[Encoded | HrnError]:
         """Each photo's features, or the reason that it cannot be read."""
         store = FeatureStore() if self.cached else None
-        finder = [self.backbones[0].resized(self.views.glance)] if self.views.second_look else []
-        networks = enumerate([*self.backbones, *finder])
+        finder = self.finder
+        networks = enumerate([*self.backbones, *([finder] if finder else [])])
         keys = {id(network): network.key if store else b"%d" % at for at, network in networks}
 
         def work(batch: Sequence[Photo]) -> Sequence[Encoded | HrnError]:
             try:
-                return self._encode(_Looks(batch, store, keys, self.views.second_look))
+                return self._encode(_Looks(batch, store, keys, finder))
             except HrnError as error:
                 return [error] if len(batch) == 1 else [work([photo])[0] for photo in batch]
 
@@ -144,8 +149,8 @@ class Encoder[E: Extractor]:
 
     def _encode(self, looks: "_Looks") -> list[Encoded]:
         rows = range(len(looks.photos))
-        if self.views.second_look:
-            _find_subjects(looks, self.backbones[0].resized(self.views.glance))
+        if looks.finder:
+            _find_subjects(looks, looks.finder)
         parts = [
             looks.at(rows, backbone, self.view_of(backbone), self.views.averaging)[0] * scale
             for backbone, scale in zip(
@@ -153,6 +158,15 @@ class Encoder[E: Extractor]:
             )
         ]
         return list(map(Encoded, np.concatenate(parts, axis=1), map(looks.subject, rows)))
+
+
+class _FirstGlance(Encoder):
+    """The features that fall out of an encoder's search for the subject, which can reuse them."""
+
+    def _encode(self, looks: "_Looks") -> list[Encoded]:
+        (finder,) = self.backbones
+        features, _ = looks.at(range(len(looks.photos)), finder, finder.view, "none")
+        return list(map(Encoded, features, looks.photos))
 
 
 def _find_subjects(looks: "_Looks", finder: Extractor) -> None:
@@ -176,11 +190,11 @@ class _Looks:
         photos: Sequence[Photo],
         store: FeatureStore | None,
         keys: dict[int, bytes],
-        looks_twice: bool,
+        finder: Extractor | None,
     ) -> None:
         self.photos = photos
         self.crops: list[Box | None] = [None] * len(photos)
-        self._store, self._keys, self._looks_twice = store, keys, looks_twice
+        self.finder, self._store, self._keys = finder, store, keys
         self._contents = [photo.fingerprint() for photo in photos]
         self._decoded: dict[tuple, Image.Image] = {}
 
@@ -193,7 +207,8 @@ class _Looks:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The mean features [B, F] over the views, and the subject's box [B, 4] in the first."""
         asked = list(product(rows, TRANSFORMS[averaging]))
-        steps = f"{preprocessing.VERSION} {view} {self._looks_twice}".encode()
+        role = "glance" if backbone is self.finder else "crop" if self.finder else "whole"
+        steps = f"{preprocessing.VERSION} {view} {role}".encode()
         network = steps + self._keys[id(backbone)]
         keys = [
             digest(network + f"{how} {self.crops[row]}".encode() + self._contents[row])
@@ -217,14 +232,14 @@ class _Looks:
         squares = {row: view.of(picture) for row, picture in pictures.items()}
         features, attention = backbone.extract([transformed(squares[r], *how) for r, how in wanted])
         boxes = [second_look.WHOLE] * len(wanted)
-        if attention is not None and self._looks_twice:
+        if attention is not None and backbone is self.finder:
             sizes = [pictures[row].size for row, _ in wanted]
             boxes = list(map(second_look.subject_box, attention, sizes))
         return np.concatenate([features, boxes], axis=1)
 
     def _picture(self, row: int, side: int) -> Image.Image:
         """A photo as it is cropped now, with enough detail for a view of `side` pixels."""
-        if not self._looks_twice:
+        if not self.finder:
             return self._open(row, None, side)
         whole = self._open(row, None, max(side, _SHARED_SIDE))
         if (crop := self.crops[row]) is None:

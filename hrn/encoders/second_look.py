@@ -24,8 +24,9 @@ def subject_box(attention: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     from scipy import ndimage  # slow to import, and most models never get here
 
     smooth = ndimage.gaussian_filter(attention, _SMOOTHING)
+    quartile = np.sort(attention, axis=None)[attention.size // 4]
     # A small subject leaves much attention to the background, parts of which pass the mean.
-    background = min(_ABOVE_BACKGROUND * np.quantile(attention, 0.25), smooth.max() / 2)
+    background = min(_ABOVE_BACKGROUND * quartile, smooth.max() / 2)
     regions, count = ndimage.label(smooth >= max(smooth.mean(), background), np.ones((3, 3)))
     if not count:
         return WHOLE

@@ -41,7 +41,8 @@ _RENAMED_IN_3 = {
 
 def save_model(model: Model, path: Path) -> None:
     encoder = model.encoder
-    parts = {f"backbone.{at}": one.model.state_dict() for at, one in enumerate(encoder.backbones)}
+    origins = [backbone.origin or backbone for backbone in encoder.backbones]
+    parts = {f"backbone.{at}": origin.model.state_dict() for at, origin in enumerate(origins)}
     parts |= {
         "head": model.head.state_dict(),
         "calibration": model.calibration.state_dict(),
@@ -51,7 +52,8 @@ def save_model(model: Model, path: Path) -> None:
         f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()
     }
     described = {
-        "backbones": [asdict(backbone.spec) for backbone in encoder.backbones],
+        "backbones": [asdict(origin.spec) for origin in origins],
+        "sizes": [backbone.view.size for backbone in encoder.backbones],
         "views": asdict(encoder.views),
         "scales": list(encoder.scales),
     }
@@ -84,7 +86,8 @@ def _from_format_2(
     """It had one backbone, which saw each photo once."""
     names = {name: f"backbone.0{name[8:]}" for name in tensors if name.startswith("backbone.")}
     names |= _RENAMED_IN_3
-    encoder = {"backbones": [json.loads(metadata["backbone"])], "views": {}, "scales": []}
+    spec = json.loads(metadata["backbone"])
+    encoder = {"backbones": [spec], "sizes": [spec["size"]], "views": {}, "scales": []}
     renamed = {names.get(name, name): tensor for name, tensor in tensors.items()}
     return renamed, metadata | {"encoder": json.dumps(encoder)}
 
@@ -98,13 +101,16 @@ def _assemble(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Model:
     limits.enforce("nodes", len(nodes["paths"]), "The model")
     limits.enforce("levels", len(nodes["levels"]), "The model")
     tree, config = Taxonomy(**nodes), Config.from_dict(settings)
+    views, specs = TypeAdapter(Views).validate_python(described["views"]), described["backbones"]
+    sizes = [*described["sizes"], *[views.glance] * views.second_look]
+    if not all(0 < size <= max(spec["size"] for spec in specs) for size in sizes):
+        raise ValueError("a backbone is enlarged")
+    backbones = [
+        stored_backbone(spec, part(f"backbone.{at}")).resized(sizes[at])
+        for at, spec in enumerate(specs)
+    ]
     encoder = Encoder(
-        [
-            stored_backbone(spec, part(f"backbone.{at}"))
-            for at, spec in enumerate(described["backbones"])
-        ],
-        TypeAdapter(Views).validate_python(described["views"]),
-        TypeAdapter(list[float]).validate_python(described["scales"]),
+        backbones, views, TypeAdapter(list[float]).validate_python(described["scales"])
     )
     encoder, head = new_head(tree, encoder, config)
     head.load_state_dict(part("head"))
