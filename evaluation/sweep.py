@@ -108,6 +108,11 @@ def _train_missing(jobs: list[tuple[Cell, Run]], runner: Runner, outcome: Sweep)
     missing = {run: cell for run, cell in distinct.items() if not run.metrics.exists()}
     done = len(distinct) - len(missing)
     log.info(f"Sweep in {outcome.folder}: {done} of {len(distinct)} cells are already finished.")
+    if any(cell.config.tunes_backbone and cell.device.type == "cpu" for cell in missing.values()):
+        log.warning(
+            "These cells train the backbone, which takes far longer without a GPU. With --recipe "
+            "frozen, the same comparison runs on a laptop."
+        )
     durations: list[float] = []
     for number, (run, cell) in enumerate(missing.items(), done + 1):
         cells_left = len(distinct) - number + 1

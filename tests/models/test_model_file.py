@@ -5,7 +5,6 @@ import shutil
 import struct
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -52,16 +51,28 @@ def header(path):
     return json.loads(content[8 : 8 + struct.unpack("<Q", content[:8])[0]])
 
 
-def test_a_flipped_bit_anywhere_is_refused(trained):
-    content, rng = trained.run.model.read_bytes(), np.random.default_rng(0)
-    places = [content.index(text) + len(text) - 1 for text in (b"[0.", b"Flyer", b'sion":"3')]
-    end = content.index(b"}}", 8)
-    for place in [*places, *rng.integers(8, end, 20), *rng.integers(len(content), size=5)]:
-        changed = bytearray(content)
-        changed[place] ^= 1
-        Path("model.safetensors").write_bytes(changed)
-        with pytest.raises(hrn.HrnError):
-            load_model(Path("model.safetensors"))
+def flipped(content, place):
+    changed = bytearray(content)
+    changed[place] ^= 1
+    Path("flipped").write_bytes(changed)
+    return Path("flipped")
+
+
+@pytest.mark.parametrize("text", [rb'mean\": [0', b"Amber spotted flyer", b'sion":"3'])
+def test_a_header_that_still_parses_after_a_flipped_bit_is_refused(text, trained):
+    content = trained.run.model.read_bytes()
+    with pytest.raises(hrn.HrnError, match="checksum does not match"):
+        load_model(flipped(content, content.index(text) + len(text) - 1))
+
+
+def test_a_flipped_bit_in_any_byte_of_a_file_is_refused():
+    FORMAT.write(Path("whole"), {"a": torch.ones(2), "b": torch.arange(2)}, {"name": "raven"})
+    content = Path("whole").read_bytes()
+    with FORMAT.reading(Path("whole")) as (_, metadata):
+        assert metadata["name"] == "raven"
+    for place in range(len(content)):
+        with pytest.raises(hrn.HrnError), FORMAT.reading(flipped(content, place)):
+            pass
 
 
 def test_a_loaded_model_does_not_change_with_its_file(trained, picture):
