@@ -8,6 +8,7 @@ from PIL import Image
 
 import hrn
 from hrn.graphs.fewshot import run
+from hrn.graphs.fewshot.learner import FORMAT, load_learner
 from hrn.runs import Run
 from hrn.training.selection import select
 
@@ -47,6 +48,13 @@ def test_auto_chooses_on_the_training_classes_and_records_its_choice(
     assert set(map(photos.tree.full_name, photos.nodes)) == set(result["classes"]["train"])
     assert json.loads(Path(result["run"], "config.json").read_text())["backbone"] != "auto"
     assert result["accuracy"] > 1 / 3
+
+
+def test_a_networks_header_cannot_ask_for_more_than_its_file_holds():
+    metadata = {"config": '{"method": "prototype"}', "features": '[10000000000, "digest"]'}
+    FORMAT.write(Path("network"), {"encoder.centre": torch.zeros(2)}, metadata)
+    with pytest.raises(hrn.HrnError, match="size mismatch"):
+        load_learner(Path("network"))
 
 
 def test_siblings_get_as_many_ways_as_they_allow(fewshot):

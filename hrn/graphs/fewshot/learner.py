@@ -170,10 +170,11 @@ def load_learner(place: Path) -> Learner:
         raise HrnError(f"There is no few-shot network at {place}. {FORMAT.fix}")
     with FORMAT.reading(path) as (tensors, metadata):
         config, features = (json.loads(metadata[name]) for name in ("config", "features"))
-        learner = Learner(FewShotConfig(**config), features and Features(*features))
+        with torch.device("meta"):  # so that a header cannot ask for more than the file holds
+            learner = Learner(FewShotConfig(**config), features and Features(*features))
         for old, new in _RENAMED_IN_3.items() if int(metadata["format_version"]) < 3 else ():
             tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
-        learner.load_state_dict(tensors)
+        learner.load_state_dict(tensors, assign=True)
     return learner
 
 
