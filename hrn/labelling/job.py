@@ -313,7 +313,7 @@ class Job:
         listing, checks = self.samples.listing, views.checks.answered(views.state, views.unreadable)
         if listing.splits is not None or listing.groups or len(checks) < LEAST_SPOT_CHECKS:
             return None
-        return views.checks.with_companions(checks)
+        return views.checks.with_observations(checks)
 
     def has_split(self, views: Views) -> bool:
         return self.samples.listing.splits is not None or self._held_out(views) is not None
@@ -355,10 +355,16 @@ class Job:
         if unchanged := [entry for entry in known if entry[0] == digest]:
             return unchanged[-1:]
         written = self.journal.state_at(known[-1][1] if known else 0)
-        listing = read_listing(self.out, keep_names=[path[-1] for path in written.tree.paths])
-        paths = [*written.tree.paths, *listing.labels.paths]
-        edited, _ = _given(listing, Taxonomy(self.levels(max(map(len, paths))), paths))
-        listing.problems.settle()
+        try:
+            listing = read_listing(self.out, keep_names=[path[-1] for path in written.tree.paths])
+            paths = [*written.tree.paths, *listing.labels.paths]
+            edited, _ = _given(listing, Taxonomy(self.levels(max(map(len, paths))), paths))
+            listing.problems.settle()
+        except HrnError as error:
+            raise HrnError(
+                f"{error}\nMend {self.out.name}, or move it away: it is then written anew from "
+                f"{self.journal.path.name}, which holds every answer."
+            ) from error
 
         def said(answer: Answer) -> tuple[Any, ...]:
             return *map(name_key, answer.label), answer.source == UNSURE

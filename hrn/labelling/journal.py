@@ -21,7 +21,7 @@ from hrn.errors import HrnError
 from hrn.taxonomy import NodePath, Taxonomy
 
 NOT_A_SUBJECT = ("not a subject",)
-"""The label of an empty frame. It is learned and proposed like any leaf, but is in no output tree."""
+"""The label of an empty frame. It is learned like any leaf, but is in no output tree."""
 
 GIVEN, PERSON, CHECKED, UNSURE = "given", "person", "checked", "not sure"
 
@@ -71,7 +71,7 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """The answers for P photos after some number of changes. It never changes, so threads share it."""
+    """The answers for P photos after some number of changes. Immutable, so threads share it."""
 
     version: int
     """The number of the last change."""
@@ -118,7 +118,7 @@ class State:
 
     @cached_property
     def is_open(self) -> np.ndarray:
-        """[P] bool: the photos that have no leaf, and of which nobody has said that this will do."""
+        """[P] bool: the photos that have no leaf, unless a person has said that this will do."""
         return ~self.tree.at_leaf(self.labels) & ~np.isin(self.sources, [CHECKED, UNSURE])
 
 

@@ -30,6 +30,7 @@ from hrn.taxonomy import ROOT, SEPARATOR, NodePath, name_key
 
 if TYPE_CHECKING:
     from hrn.encoders.encoder import Encoder
+    from hrn.encoders.names import TextTower
     from hrn.inference.classifier import Classifier
 
 _LONGEST_NAME = 200
@@ -79,6 +80,9 @@ class Labeller:
         self.errors: dict[int, str] = {}
         """Why each unreadable photo is so, by its row."""
         self.encoder: Encoder | None = None
+        self.tower: TextTower | None = None
+        self._texts: dict[NodePath, np.ndarray] = {}
+        self._fitted_texts = self._texts
         count = len(job.samples.ids)
         self._features = np.empty((count, 0), np.float16)
         self._ready, self._unreadable = np.zeros(count, bool), np.zeros(count, bool)
@@ -252,16 +256,18 @@ class Labeller:
 
     def embed(self) -> Iterator[int]:
         """Compute the features that are missing, yielding the row of each photo as it is done."""
-        from hrn.encoders.pretrained import pretrained_encoder
+        from hrn.encoders.names import TextTower
+        from hrn.encoders.pretrained import pretrained_encoder, spelled_out
         from hrn.training.setup import resolve
 
         rows = self.checks.shuffled[self._waiting[self.checks.shuffled]]
         # Proposals need some labelled photos, and some unlabelled ones to be made for.
         first = rows[self.journal.state.labels[rows] != ROOT][:1000]
         rows = np.append(first, rows[~np.isin(rows, first)])
-        self.encoder = self.encoder or pretrained_encoder(
-            *resolve(recipe="frozen", **self.settings)
-        )
+        if self.encoder is None:
+            config, device = resolve(recipe="frozen", **self.settings)
+            self.encoder = pretrained_encoder(config, device)
+            self.tower = TextTower.of(self.encoder, spelled_out(config, device).backbone)
         photos = (self.job.samples.photo(row) for row in rows)
         for row, result in zip(rows.tolist(), self.encoder.stream(photos), strict=True):
             if isinstance(result, HrnError):
@@ -289,7 +295,7 @@ class Labeller:
         """Whether `fit` has something to do."""
         fitted, embedding = self._predictions, self._embedding
         outdated = fitted.state is not self.journal.state or fitted.embedding is not embedding
-        return outdated and bool(embedding.ready.any())
+        return (outdated or self._fitted_texts is not self._texts) and bool(embedding.ready.any())
 
     def project(self) -> None:
         """Build the embedding anew, once all the features are there or a good many more."""
@@ -297,8 +303,25 @@ class Labeller:
 
         have, used = self._ready.sum(), self._embedding.ready.sum()
         if have > used and (not self.waiting or have >= max(24, _EMBEDDING_GROWTH * used)):
-            shuffled = self.checks.shuffled
-            self._embedding = build_embedding(self._features, shuffled[self._ready[shuffled]])
+            rows = self.checks.shuffled[self._ready[self.checks.shuffled]]
+            widths = [one.width for one in self.encoder.backbones] if self.encoder else None
+            self._embedding = build_embedding(self._features, rows, widths, self.tower)
+
+    def read_names(self) -> None:
+        """Embed the names of the leaves that are new, if the encoder has a text tower.
+
+        Without a taxonomy, the few names so far would claim the photos of all the others.
+        """
+        tree = self.journal.state.tree
+        new = [leaf for leaf in tree.leaves.tolist() if tree.paths[leaf] not in self._texts]
+        if self.encoder and self.tower and new and self.job.has_taxonomy:
+            try:
+                texts = self.tower.nodes(tree, new, self.encoder.backbones[0].device).numpy()
+            except OSError as error:
+                progress.log.warning("The names are not read: %s", error)
+                self.tower, self._texts = None, {}
+            else:
+                self._texts = self._texts | {tree.paths[n]: texts[at] for at, n in enumerate(new)}
 
     def fit(self) -> None:
         """Bring the predictions up to date with the answers and the embedding."""
@@ -306,8 +329,13 @@ class Labeller:
             if self.is_behind:
                 from hrn.labelling.learner import predict
 
-                state = self.journal.state
-                self._predictions = predict(state, self._embedding, *self._held_out(state))
+                state, read, texts = self.journal.state, self._texts, None
+                if read:
+                    unread = np.mean(list(read.values()), axis=0)
+                    paths = [state.tree.paths[leaf] for leaf in state.tree.leaves]
+                    texts = np.stack([read.get(path, unread) for path in paths])
+                self._predictions = predict(state, self._embedding, texts, *self._held_out(state))
+                self._fitted_texts = read
 
     def evaluate(self) -> Evaluation:
         """Score the last fit on the spot checks. The result also stays as `evaluation`."""
@@ -320,7 +348,7 @@ class Labeller:
 
     def _held_out(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         checks = self.checks.answered(state, self._unreadable)
-        return checks, self.checks.with_companions(checks)
+        return checks, self.checks.with_observations(checks)
 
     def heat_map(self, row: int) -> Image.Image:
         """A photo, glowing where it speaks for its label or else for its best candidate."""
@@ -339,6 +367,7 @@ class Labeller:
             for error in list(self.errors.values())[:3]:
                 progress.log.warning("%s It is not asked about.", error)
         self.project()
+        self.read_names()
         self.fit()
         return self.views()
 

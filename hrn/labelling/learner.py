@@ -1,10 +1,11 @@
 """The labeller's model, which is fitted anew after every answer.
 
 It is the nearest class mean after whitening, with a few rounds of self-training. A class is a
-labelled node with no label below it, so a family stands for itself until it is split.
+labelled node with no label below it, so a family stands for itself until it is split, or a leaf
+whose name alone describes some photos.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,12 @@ from torch.nn import functional as F
 
 from hrn.devices import as_pixels
 from hrn.encoders.encoder import Encoder
+from hrn.encoders.names import TextTower
+from hrn.fitting.names import CENTRING, CLIP_INVERSE_TEMPERATURE
 from hrn.fitting.whitening import PCA, Whitening
 from hrn.images.photo import Photo
 from hrn.images.preprocessing import View
-from hrn.labelling.journal import CHECKED, State
+from hrn.labelling.journal import CHECKED, NOT_A_SUBJECT, State
 from hrn.labelling.predictions import (
     CANDIDATES,
     LEAST_DOUBT,
@@ -31,7 +34,7 @@ from hrn.labelling.predictions import (
     Predictions,
 )
 from hrn.metrics.intervals import rates
-from hrn.taxonomy import ROOT, Taxonomy, positions_by_value
+from hrn.taxonomy import ROOT, Taxonomy
 
 WIDTH = 192
 POOL = 8192
@@ -40,26 +43,47 @@ ROUNDS = 2
 SHRINKAGE = 0.3
 TEMPERATURE = 0.04
 PSEUDO_LABEL_WEIGHT = 0.2
-KNOWN = np.array([-4.0, 0.1, 4.0, 0.5, 0, 0])
+ROOM = 2
+NAME_WEIGHT = 0.5
+LEAST_NAME_CHANCE = 0.5
+KNOWN = np.array([-0.4, 0.2, 4.7, -1.9, 1.0, -2.8, 2.1, 0.9, -0.5])
 """Weights on `_evidence`, for the log-odds that a photo's class has a label."""
-RIGHT = np.array([-2.0, 0.5, 2.0, 0.5, 0, 0])
+RIGHT = np.array([-3.5, 1.9, 1.6, -0.8, 0.4, 0.9, 0.8, -0.5, 0.0])
 """The same for the first candidate being right, given that the class has a label."""
 LEAST_GAIN = 0.02
 """Labels have stopped helping when doubling them was worth less accuracy than this."""
-POWER = 0
+POWER = 0.15
 
 _ROWS_AT_ONCE = 512
 _MOST_FOR_COVERAGE = 2048
 _MOST_FOR_GAIN = 1000
+_MOST_FOR_NAMES = 200
 
 
-def build_embedding(features: np.ndarray, rows: np.ndarray) -> Embedding:
-    """From the `features` [P, F] of the photos at `rows`, which come in random order."""
-    _, axes, projected = PCA.of(torch.from_numpy(features[rows]))
-    scale = projected[:, -WIDTH:].square().mean(dim=0).clamp(min=1e-4) ** -POWER
-    points = torch.zeros(len(features), len(scale))
-    points[rows] = F.normalize(projected[:, -WIDTH:] * scale)
+def build_embedding(
+    features: np.ndarray, rows: np.ndarray, widths: Sequence[int] | None, tower: TextTower | None
+) -> Embedding:
+    """From the `features` [P, F] of the photos at `rows`, which come in random order.
+
+    The features are those of backbones of these `widths`, which are made to weigh alike.
+    """
+    sample = torch.from_numpy(features[rows[:POOL]]).float()
+    centre = sample.mean(dim=0)
+    parts = (sample - centre).split(widths or len(centre), dim=1)
+    scales = torch.cat([torch.ones(part.shape[1]) / (part.norm() + 1e-6) for part in parts])
+    _, axes, projected = PCA.of(sample * scales)
+    spread = projected[:, -WIDTH:].square().mean(dim=0).clamp(min=1e-4) ** POWER
+    axes = scales[:, None] * axes[:, -WIDTH:] / spread
+    points = torch.zeros(len(features), axes.shape[1])
+    for part in _chunks(rows):
+        points[part] = F.normalize((torch.from_numpy(features[part]) - centre) @ axes)
     pool = points[rows[:POOL]]
+    to_texts = None
+    if tower is not None:
+        # As a linear function of the points, a name's similarity costs what a class mean's does.
+        inputs = F.pad(pool, (0, 1), value=1)
+        gram = inputs.T @ inputs + 1e-3 * torch.eye(inputs.shape[1])
+        to_texts = torch.linalg.solve(gram, inputs.T @ tower.photos(sample).float()).numpy()
     nearest = [(part @ pool.T).topk(min(NEIGHBOURS, len(pool))) for part in pool.split(1024)]
     similarities, neighbours = (torch.cat(parts) for parts in zip(*nearest, strict=True))
     density = torch.zeros(len(features))
@@ -67,7 +91,9 @@ def build_embedding(features: np.ndarray, rows: np.ndarray) -> Embedding:
     for part in _chunks(rows[POOL:]):
         density[part] = density[rows[:POOL]][(points[part] @ pool.T).numpy().argmax(axis=1)]
     return Embedding(
-        axes=(axes[:, -WIDTH:] * scale).numpy(),
+        centre=centre.numpy(),
+        axes=axes.numpy(),
+        to_texts=to_texts,
         points=points.numpy(),
         ready=np.isin(np.arange(len(features)), rows),
         density=density.numpy(),
@@ -75,6 +101,62 @@ def build_embedding(features: np.ndarray, rows: np.ndarray) -> Embedding:
         neighbours=neighbours.numpy(),
         similarities=similarities.numpy(),
     )
+
+
+class Names(NamedTuple):
+    """What the names of a tree's leaves say about photos."""
+
+    weights: Tensor
+    """[leaves, D + 1] from a point to zero-shot logits. The last column is the bias."""
+    accuracy: float
+    """How often the likeliest name agrees with a label, by Laplace's rule of succession."""
+
+    @classmethod
+    def fit(
+        cls, tree: Taxonomy, texts: np.ndarray | None, labels: np.ndarray, embedding: Embedding
+    ) -> "Names | None":
+        """From the leaves' `texts` [leaves, J], at the temperature that fits the `labels` [P]."""
+        if texts is None or embedding.to_texts is None:
+            return None
+        weights = torch.from_numpy(texts @ embedding.to_texts.T)
+        plain = cls(weights, 0)
+        middle = embedding.points[embedding.pool].mean(axis=0, keepdims=True)
+        weights[:, -1] -= CENTRING * plain.logits(torch.from_numpy(middle))[0]
+        rows = np.flatnonzero((labels != ROOT) & (labels != tree.index(NOT_A_SUBJECT)))
+        rows = rows[:: len(rows) // _MOST_FOR_NAMES + 1]
+        cosines = plain.logits(torch.from_numpy(embedding.points[rows]))
+        best = tree.leaves[cosines.argmax(dim=1).numpy()]
+        right = tree.contains(labels[rows], best)
+        under = torch.from_numpy(tree.contains(labels[rows, None], tree.leaves))
+
+        def log_posterior(scale: float) -> float:
+            likelihoods = ((scale * cosines).softmax(dim=1) * under).sum(dim=1) + 1e-3 / len(texts)
+            return float(likelihoods.log().sum()) - 2 * (scale / CLIP_INVERSE_TEMPERATURE - 1) ** 2
+
+        scale = max(np.linspace(0, 1.5 * CLIP_INVERSE_TEMPERATURE, 7).tolist(), key=log_posterior)
+        accuracy = (right.sum() + 1) / (len(rows) + 2)
+        return cls(scale * weights, accuracy) if scale else None
+
+    def logits(self, points: Tensor) -> Tensor:
+        """[B, leaves]"""
+        return F.linear(points, self.weights[:, :-1], self.weights[:, -1])
+
+    def seeds(
+        self, tree: Taxonomy, labels: np.ndarray, embedding: Embedding, rows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """[B] twice: a pseudo-label for each photo at `rows`, and its weight, which may be 0."""
+        logits = self.logits(torch.from_numpy(embedding.points[rows]))
+        chance, best = (part.numpy() for part in logits.softmax(dim=1).max(dim=1))
+        leaves = tree.leaves[best]
+        sure = (chance >= LEAST_NAME_CHANCE) & tree.contains(labels[rows], leaves)
+        sure &= leaves != tree.index(NOT_A_SUBJECT)
+        # A checklist names many leaves that no photo shows. Of those without a label, the
+        # commonest are believed, as far as the labels leave room for them.
+        new, sizes = np.unique(leaves[sure & ~np.isin(leaves, labels)], return_counts=True)
+        order = np.argsort(-sizes, kind="stable")
+        room = ROOM * _unseen(np.bincount(labels[tree.at_leaf(labels)])) * len(embedding.pool)
+        sure &= ~np.isin(leaves, new[order[sizes[order].cumsum() > room]])
+        return leaves, PSEUDO_LABEL_WEIGHT * self.accuracy * chance * sure
 
 
 class PrototypeClassifier(NamedTuple):
@@ -87,9 +169,11 @@ class PrototypeClassifier(NamedTuple):
     sums: Tensor
     """[C, D] each class's whitened points, weighted and summed."""
     centres: Tensor
-    """[C, D] the direction of each class's labelled points, before whitening."""
+    """[C, D] the direction of each class's labelled or named points, before whitening."""
     label_counts: np.ndarray
     """[C]"""
+    names: Names | None
+    """With a row for each class."""
 
 
 class Ranking(NamedTuple):
@@ -102,28 +186,43 @@ class Ranking(NamedTuple):
 
 
 def fit(
-    tree: Taxonomy, labels: np.ndarray, embedding: Embedding, pool: np.ndarray
-) -> PrototypeClassifier:
+    tree: Taxonomy, labels: np.ndarray, embedding: Embedding, pool: np.ndarray, names: Names | None
+) -> PrototypeClassifier | None:
     """From `labels` [P], which are `ROOT` where they may not be used, and the photos of `pool`."""
-    used = np.unique(labels[labels != ROOT])
-    nodes = np.setdiff1d(used, tree.ancestors[tree.parent[used]])
+    targets, weights = labels.copy(), (labels != ROOT).astype(np.float32)
+    if names:
+        named = pool[~tree.at_leaf(labels[pool])]
+        leaves, seeded = names.seeds(tree, labels, embedding, named)
+        targets[named[seeded > 0]], weights[named[seeded > 0]] = (
+            leaves[seeded > 0],
+            seeded[seeded > 0],
+        )
+    used = np.unique(targets[targets != ROOT])
+    if not len(nodes := np.setdiff1d(used, tree.ancestors[tree.parent[used]])):
+        return None
+    if names:
+        under = torch.from_numpy(tree.contains(nodes[:, None], tree.leaves)).float()
+        names = names._replace(weights=F.normalize(under, p=1) @ names.weights)
     rows = np.union1d(np.flatnonzero(np.isin(labels, nodes)), pool)
     given = np.isin(labels[rows], nodes)
     points, free = torch.from_numpy(embedding.points[rows]), rows[~given]
-    columns = torch.from_numpy(np.searchsorted(nodes, labels[rows]).clip(max=len(nodes) - 1))
-    weights = torch.from_numpy(given).float()
+    columns = torch.from_numpy(np.searchsorted(nodes, targets[rows]).clip(max=len(nodes) - 1))
+    counts = np.bincount(columns[given], minlength=len(nodes))
+    shares = torch.from_numpy((weights * np.isin(targets, nodes))[rows])
     for round_number in range(ROUNDS + 1):
-        whitening = Whitening.fit(points, columns, weights, len(nodes), SHRINKAGE)
+        whitening = Whitening.fit(points, columns, shares, len(nodes), SHRINKAGE)
         if round_number == 0:
-            centres, label_counts = F.normalize(whitening.means), whitening.counts.numpy()
+            centres = F.normalize(whitening.means)
         sums = whitening.counts[:, None] * whitening.means @ whitening.whitener
-        model = PrototypeClassifier(nodes, whitening.whitener, sums, centres, label_counts)
+        model = PrototypeClassifier(nodes, whitening.whitener, sums, centres, counts, names)
         if round_number == ROUNDS or not len(free):
             break
         best, _ = _rank(model, tree, embedding.points[free], labels[free])
-        confidence = _confidence(_evidence(model, embedding, free, best))
+        confidence = _confidence(
+            _evidence(model, embedding.points[free], embedding.density[free], best)
+        )
         columns[~given] = torch.from_numpy(best.columns[:, 0].clip(0))
-        weights[~given] = torch.from_numpy(PSEUDO_LABEL_WEIGHT * confidence).float()
+        shares[~given] = torch.from_numpy(PSEUDO_LABEL_WEIGHT * confidence).float()
     return model
 
 
@@ -138,50 +237,56 @@ def _rank(
 
     The `taught` [B] points were summed into their label's class, and are taken out of it first.
     """
-    whitened = torch.from_numpy(points) @ model.whitener
+    plain = torch.from_numpy(points)
+    whitened = plain @ model.whitener
     directions, prototypes = F.normalize(whitened) / TEMPERATURE, F.normalize(model.sums)
     shape, taught = (len(labels), CANDIDATES), np.broadcast_to(taught, len(labels))
     inside, outside = (Ranking(np.full(shape, -1), np.full(shape, -np.inf)) for _ in range(2))
 
-    def keep(
-        ranking: Ranking, rows: np.ndarray, logits: Tensor, among: np.ndarray, count: int
-    ) -> None:
-        best = logits.topk(count := min(CANDIDATES, count))
-        ranking.logits[rows, :count] = best.values.numpy()
-        ranking.columns[rows, :count] = among[best.indices.numpy()]
+    def keep(ranking: Ranking, rows: np.ndarray, logits: Tensor) -> None:
+        values, columns = logits.topk(count := min(CANDIDATES, len(model.nodes)))
+        ranking.logits[rows, :count] = values.numpy()
+        ranking.columns[rows, :count] = columns.where(values > -np.inf, -1).numpy()
 
-    every = np.arange(len(model.nodes))
-    for label, group in positions_by_value(labels, np.ones(len(labels), bool)).items():
-        under = np.flatnonzero(tree.contains(np.array(label), model.nodes))
-        for rows in _chunks(group):
-            logits = directions[rows] @ prototypes.T
-            keep(inside, rows, logits if label == ROOT else logits[:, under], under, len(under))
-            if label != ROOT:
-                logits[:, under] = -torch.inf
-                keep(outside, rows, logits, every, len(every) - len(under))
-    own = np.flatnonzero(taught & np.isin(labels, model.nodes))
-    others = F.normalize(model.sums[inside.columns[own, 0]] - whitened[own])
-    inside.logits[own, 0] = (directions[own] * others).sum(dim=1).numpy()
+    is_class, column = np.isin(labels, model.nodes), np.searchsorted(model.nodes, labels)
+    for rows in _chunks(np.arange(len(labels))):
+        logits = directions[rows] @ prototypes.T
+        own = np.flatnonzero((taught & is_class)[rows])
+        others = F.normalize(model.sums[column[rows[own]]] - whitened[rows[own]])
+        logits[own, column[rows[own]]] = (directions[rows[own]] * others).sum(dim=1)
+        if model.names:
+            logits += NAME_WEIGHT * model.names.accuracy * model.names.logits(plain[rows])
+        labelled = labels[rows] != ROOT
+        distinct, inverse = np.unique(labels[rows[labelled]], return_inverse=True)
+        under = torch.from_numpy(tree.contains(distinct[:, None], model.nodes)[inverse])
+        keep(outside, rows[labelled], logits[labelled].masked_fill(under, -np.inf))
+        logits[labelled] = logits[labelled].where(under, -np.inf)
+        keep(inside, rows, logits)
     return inside, outside
 
 
 def _evidence(
-    model: PrototypeClassifier, embedding: Embedding, rows: np.ndarray, ranking: Ranking
+    model: PrototypeClassifier, points: np.ndarray, density: np.ndarray, ranking: Ranking
 ) -> np.ndarray:
-    """[B, 6] what speaks for the first class in the `ranking` of the photos at `rows`.
+    """[B, 9] what speaks for the first class in the `ranking` of `points` [B, D].
 
     A softmax alone would be sure of photos whose class has no label yet. Those lie much nearer
     to their unlabelled neighbours than to the labelled photos of any class.
     """
-    best = ranking.columns[:, 0]
-    margin = np.nan_to_num(ranking.logits[:, 0].clip(-1e4) - ranking.logits[:, 1]).clip(max=10)
-    similarity = np.einsum("bd,bd->b", embedding.points[rows], model.centres.numpy()[best])
-    distance = np.log((1.01 - similarity) / (1.01 - embedding.density[rows]))
-    support = np.log(model.label_counts[best].clip(1, 20))
-    # Good and Turing's estimate of how much of the collection no label covers.
-    unseen = ((model.label_counts == 1).sum() + 1) / (model.label_counts.sum() + 1)
-    terms = np.broadcast_arrays(1, margin, similarity, distance, support, unseen)
-    return np.stack(terms, axis=1)
+    best, counts = ranking.columns[:, 0], model.label_counts
+    margin = np.log1p((ranking.logits[:, 0].clip(-1e4) - ranking.logits[:, 1]).clip(0, 20))
+    similarity = np.einsum("bd,bd->b", points, model.centres.numpy()[best])
+    distance = np.log((1.01 - similarity) / (1.01 - density))
+    support = np.log(counts[best].clip(1, 20))
+    unseen = _unseen(counts)
+    trust, unlabelled = model.names.accuracy if model.names else 0, counts[best] == 0
+    terms = 1, margin, similarity, distance, support, unseen, trust, unlabelled, trust * unlabelled
+    return np.stack(np.broadcast_arrays(*terms), axis=1)
+
+
+def _unseen(label_counts: np.ndarray) -> float:
+    """Good and Turing's estimate of the share of photos whose class has no label."""
+    return ((label_counts == 1).sum() + 1) / (label_counts.sum() + 1)
 
 
 def _confidence(evidence: np.ndarray, bias: float = 0) -> np.ndarray:
@@ -193,15 +298,20 @@ def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def predict(
-    state: State, embedding: Embedding, checks: np.ndarray, apart: np.ndarray
+    state: State,
+    embedding: Embedding,
+    texts: np.ndarray | None,
+    checks: np.ndarray,
+    apart: np.ndarray,
 ) -> Predictions:
     """Fit to all labels but those of the photos `apart` [P], and calibrate on those at `checks`."""
     tree, blank = state.tree, Predictions.blank(state, embedding)
-    result = blank._replace(coverage=_coverage(state, embedding, apart))
+    result = blank._replace(texts=texts, coverage=_coverage(state, embedding, apart))
     labels = np.where(embedding.ready & ~apart, state.labels, ROOT)
-    if (labels == ROOT).all():
+    names = Names.fit(tree, texts, labels, embedding)
+    model = fit(tree, labels, embedding, embedding.pool[~apart[embedding.pool]], names)
+    if model is None:
         return result
-    model = fit(tree, labels, embedding, embedding.pool[~apart[embedding.pool]])
     rows = np.flatnonzero(embedding.ready)
     inside, outside = _rank(model, tree, embedding.points[rows], state.labels[rows], ~apart[rows])
 
@@ -217,7 +327,7 @@ def predict(
     checks = _scorable(model, state, embedding, checks)
     guesses, evidence = _guess(model, tree, embedding, checks)
     bias = _bias(evidence, guesses == state.labels[checks])
-    evidence = _evidence(model, embedding, rows, best)
+    evidence = _evidence(model, embedding.points[rows], embedding.density[rows], best)
     found = best.columns >= 0
     first = _confidence(evidence, bias) * np.where(deepen[:, 0], 1, expit(result.doubt[rows] / 2))
     known = expit(evidence @ KNOWN + bias)
@@ -245,7 +355,17 @@ def _guess(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The likeliest class of each photo at `rows`, whatever its label, and the evidence for it."""
     best, _ = _rank(model, tree, embedding.points[rows], np.full(len(rows), ROOT))
-    return model.nodes[best.columns[:, 0]], _evidence(model, embedding, rows, best)
+    return model.nodes[best.columns[:, 0]], _evidence(
+        model, embedding.points[rows], embedding.density[rows], best
+    )
+
+
+def classify(predictions: Predictions, features: np.ndarray) -> np.ndarray:
+    """[B] the likeliest class of photos from outside the collection, by their `features` [B, F]."""
+    embedding, model, unlabelled = predictions.embedding, predictions.model, [ROOT] * len(features)
+    points = F.normalize(torch.from_numpy((features - embedding.centre) @ embedding.axes)).numpy()
+    best, _ = _rank(model, predictions.state.tree, points, np.array(unlabelled))
+    return model.nodes[best.columns[:, 0]]
 
 
 def _bias(evidence: np.ndarray, right: np.ndarray) -> float:
@@ -303,7 +423,8 @@ def evaluate(predictions: Predictions, checks: np.ndarray, apart: np.ndarray) ->
     for count in (len(taught) // part for part in (2, 4, 8) if len(taught) >= 2 * part):
         fewer = np.full(len(state.labels), ROOT)
         fewer[taught[:count]] = state.labels[taught[:count]]
-        models[count] = fit(tree, fewer, embedding, pool)
+        names = Names.fit(tree, predictions.texts, fewer, embedding)
+        models[count] = fit(tree, fewer, embedding, pool, names) or model
     curve = []
     for count in sorted(models):
         right = _guess(models[count], tree, embedding, checks)[0] == state.labels[checks]

@@ -49,7 +49,7 @@ class SpotChecks:
         waiting = (state.sources[self.rows] == "") & ~unreadable[self.rows]
         return self.rows[: np.append(waiting, True).argmax()]
 
-    def with_companions(self, rows: np.ndarray) -> np.ndarray:
+    def with_observations(self, rows: np.ndarray) -> np.ndarray:
         """[P] bool: `rows` and the other photos of their observations."""
         return np.isin(self.observations, self.observations[rows])
 
@@ -59,7 +59,7 @@ class Accuracy(NamedTuple):
 
     labels: int
     """How many labels had been learned from."""
-    trials: int
+    checks: int
     value: float
     low: float
     high: float
@@ -76,8 +76,12 @@ class Evaluation(NamedTuple):
 class Embedding(NamedTuple):
     """The photos as unit vectors, with a graph of nearest neighbours. No label shapes it."""
 
+    centre: np.ndarray
+    """[F]"""
     axes: np.ndarray
     """[F, D] the projection from centred features."""
+    to_texts: np.ndarray | None
+    """[D + 1, J] from a point, with a 1 appended, to the text tower's space, if there is one."""
     points: np.ndarray
     """[P, D] float32, and 0 for a photo without features."""
     ready: np.ndarray
@@ -96,7 +100,8 @@ class Embedding(NamedTuple):
         """Before any photo has been encoded."""
         nobody, zeros = np.zeros((0, 1), np.int64), np.zeros((count, 1), np.float32)
         ready = np.zeros(count, bool)
-        return cls(zeros[:1], zeros, ready, zeros[:, 0], nobody[:, 0], nobody, zeros[:0])
+        graph = nobody[:, 0], nobody, zeros[:0]
+        return cls(zeros[0], zeros[:1], None, zeros, ready, zeros[:, 0], *graph)
 
 
 class Predictions(NamedTuple):
@@ -115,6 +120,8 @@ class Predictions(NamedTuple):
     """[P] the probability that a photo's class has no label yet."""
     coverage: np.ndarray
     """[Q] the cosine from each photo of the pool to the nearest that has been answered."""
+    texts: np.ndarray | None = None
+    """[leaves, J] the embeddings of the leaves' names, if they were read."""
     model: Any = None
     """The `PrototypeClassifier`, once there is a class."""
     bias: float = 0

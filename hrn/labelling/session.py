@@ -54,6 +54,7 @@ class Session:
 
     def __enter__(self) -> Self:
         self._repeat("Looking at the photos", self._embed, _SAVE_SECONDS)
+        self._repeat("Reading the names", self.labeller.read_names, _SAVE_SECONDS)
         self._repeat("Learning", self.labeller.fit, _FIT_SECONDS, rest=0)
         self._repeat("Measuring the accuracy", self.labeller.evaluate, _SAVE_SECONDS)
         self._repeat("Writing the table", self.labeller.save, _SAVE_SECONDS)

@@ -28,7 +28,8 @@ _CLUSTER_RADIUS = 1.0
 
 class Group(NamedTuple):
     kind: str
-    """`proposed`, `labelled` or `suspect` as `node`; or `cluster`, `unknown` or `unreadable`."""
+    """`proposed`, `labelled` or `suspect` as `node`; or, without one, `cluster`, `random`,
+    `unknown` or `unreadable`."""
     node: int
     rows: np.ndarray
 
@@ -115,7 +116,7 @@ class Views:
         asked = (self.state.sources != "").sum() + shown.sum() + count
         due = asked // SPOT_CHECK_EVERY - (len(self.checks.rows) - len(waiting))
         checks = waiting[: np.clip(due, 0, count // 4 + 1)]
-        free = self.is_open & ~shown & ~self.checks.with_companions(self.waiting_checks)
+        free = self.is_open & ~shown & ~self.checks.with_observations(self.waiting_checks)
         rows = list(islice(self._most_informative(free, shown), count - len(checks)))
         if len(rows) + len(checks) < count:
             checks = waiting[: count - len(rows)]
@@ -161,14 +162,13 @@ class Views:
     def next(self, count: int, shown: np.ndarray) -> Iterator[Group]:
         rows, checks = self.questions(count, shown)
         proposed = self.proposed[rows]
-        yield from _pieces(
-            "unknown", ROOT, np.append(checks, self._by_likeness(rows[proposed == ROOT]))
-        )
+        yield from _pieces("unknown", ROOT, self._by_similarity(rows[proposed == ROOT]))
+        yield from _pieces("random", ROOT, checks)
         for node in dict.fromkeys(proposed[proposed != ROOT].tolist()):
-            yield Group("proposed", node, self._by_likeness(rows[proposed == node]))
+            yield Group("proposed", node, self._by_similarity(rows[proposed == node]))
 
     def sample(self, shown: np.ndarray) -> Iterator[Group]:
-        yield from _pieces("unknown", ROOT, self.waiting_checks[~shown[self.waiting_checks]])
+        yield from _pieces("random", ROOT, self.waiting_checks[~shown[self.waiting_checks]])
 
     def confirm(self, shown: np.ndarray) -> Iterator[Group]:
         """The surest proposals first, since confirming them improves the others."""
@@ -240,7 +240,7 @@ class Views:
             cluster = np.union1d(seed, rows[near[np.argsort(distances[near])[:GROUP_SIZE]]])
             left[cluster] = False
             if len(cluster) > 1:
-                yield Group("cluster", ROOT, self._by_likeness(cluster))
+                yield Group("cluster", ROOT, self._by_similarity(cluster))
             elif len(alone := [*alone, seed]) == GROUP_SIZE:
                 yield from self._alike("unknown", ROOT, np.array(alone))
                 alone = []
@@ -252,9 +252,9 @@ class Views:
 
     def _alike(self, kind: str, node: int, rows: np.ndarray) -> Iterator[Group]:
         for group in _pieces(kind, node, rows):
-            yield group._replace(rows=self._by_likeness(group.rows))
+            yield group._replace(rows=self._by_similarity(group.rows))
 
-    def _by_likeness(self, rows: np.ndarray) -> np.ndarray:
+    def _by_similarity(self, rows: np.ndarray) -> np.ndarray:
         """`rows` with similar photos side by side, starting from the end nearer to the first."""
         if len(rows) < 3:
             return rows

@@ -9,7 +9,7 @@ from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import BaseModel
 
 from hrn.errors import HrnError
@@ -82,7 +82,6 @@ def label_app(session: Session) -> FastAPI:
                 "seen": state.version,
                 "label": _path(views, state.labels[row]),
                 "unsure": state.answers[row].source == UNSURE,
-                "spotCheck": row in checks,
                 "confidence": float(views.confidence[row]),
                 "candidates": [
                     {"node": _path(views, node), "probability": float(chance)}
@@ -197,6 +196,7 @@ def label_app(session: Session) -> FastAPI:
     def photo(row: Row, size: Literal["small", "large"]) -> Response:
         picture = samples.photo(row).open(_SIDES[size] * 3 // 4)
         picture.thumbnail((_SIDES[size], _SIDES[size]))
+        picture = _padded(picture) if size == "small" else picture
         return _jpeg(picture, {"Cache-Control": "private, max-age=86400"})
 
     @app.post("/api/train")
@@ -231,6 +231,18 @@ def _stamps(views: Views) -> dict[str, str]:
         "stamp": f"{views.state.version} {views.unreadable.sum()} {learned}",
         "learned": learned,
     }
+
+
+def _padded(picture: Image.Image) -> Image.Image:
+    """A picture on a plain ground, such as a scan, extended to the shape of the page's tiles."""
+    pixels = np.asarray(picture.convert("RGB"), int)
+    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+    ground = np.median(border, axis=0).astype(int)
+    if (abs(border - ground).max(axis=1) < 8).mean() < 0.8:
+        return picture
+    width = max(picture.width, picture.height * 4 // 3)
+    size = width, max(picture.height, width * 3 // 4)
+    return ImageOps.pad(picture.convert("RGB"), size, color=tuple(ground.tolist()))
 
 
 def _jpeg(picture: Image.Image, headers: dict[str, str] | None = None) -> Response:

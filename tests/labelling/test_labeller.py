@@ -6,26 +6,45 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from torch.nn import functional as F
 
 import hrn
 from hrn import HrnError, Taxonomy
 from hrn.labelling.journal import ConflictError
 from hrn.labelling.labeller import Verdict
+from hrn.labelling.learner import classify
 
 TREE = Taxonomy(["family", "species"], [(f, f"{f}{n}") for f, n in product("ABCD", range(3))])
 
 
+def text_tower(blobs, names):
+    """An encoder and its text tower. `names` gives the leaf that a name describes to it."""
+    centres = dict(zip(map(TREE.name, TREE.leaves), blobs(TREE, 1, spread=0)[0], strict=True))
+
+    def nodes(tree, nodes, device):
+        meant = [centres.get(names(tree.name(node)), torch.zeros(32)) for node in nodes]
+        return 0.2 * F.normalize(torch.stack(meant))
+
+    encoder = SimpleNamespace(backbones=[SimpleNamespace(width=32, device="cpu")])
+    return encoder, SimpleNamespace(photos=F.normalize, nodes=nodes)
+
+
 @pytest.fixture
 def job(blobs):
-    """Starts a job on clusters of features. `given` turns the true names into the input's labels."""
+    """Starts a job on clusters of features. `given` turns the truth into the input's labels."""
 
-    def start(per_leaf=40, spread=0.5, given=None, taxonomy=TREE, out="labels.csv", **columns):
+    def start(
+        per_leaf=40, spread=0.5, given=None, taxonomy=TREE, out="labels.csv", names=None, **columns
+    ):
         features, leaves = blobs(TREE, per_leaf, spread=spread)
         truth = pd.Series({f"{row}.jpg": TREE.full_name(leaf) for row, leaf in enumerate(leaves)})
         if given:
             columns["label"] = given(truth).to_numpy()
         labeller = hrn.labeller(pd.DataFrame({"image": truth.index, **columns}), taxonomy, out)
         labeller.add_features(np.arange(len(truth)), features.numpy())
+        if names:
+            labeller.encoder, labeller.tower = text_tower(blobs, names)
 
         def answer(count):
             asked = labeller.ask(count)["image"]
@@ -44,8 +63,29 @@ def job(blobs):
 def test_the_first_questions_reach_every_cluster(job, taxonomy):
     work = job(taxonomy=taxonomy)
     assert work.truth[work.answer(14)].nunique() == 12  # at random, about 8.5 of them
+    assert share_right(work) > 0.95
+
+
+def share_right(work):
+    work.labeller.update()
+    work.labeller.save()
     table = work.table().query("source != 'person'")
-    assert (table["proposed"] == work.truth[table.index]).mean() > 0.95
+    return (table["proposed"] == work.truth[table.index]).mean()
+
+
+def test_names_give_proposals_before_any_label(job):
+    assert share_right(job(names=str)) > 0.95
+    assert share_right(job(out="nameless.csv")) == 0
+
+
+@pytest.mark.parametrize(
+    "names", [lambda name: "", lambda name: f"{chr(65 + ord(name[0]) % 4)}{name[1]}"]
+)
+def test_names_that_say_nothing_or_mislead_yield_to_labels(job, names):
+    work = job(names=names)
+    for _ in range(3):
+        work.answer(10)
+    assert share_right(work) > 0.95
 
 
 def test_a_cluster_without_a_label_is_asked_first_and_gets_no_proposal(job):
@@ -64,6 +104,7 @@ def test_a_cluster_without_a_label_is_asked_first_and_gets_no_proposal(job):
 def test_coarse_labels_are_deepened_and_bound_the_proposals(job):
     work = job(given=lambda truth: truth.where(truth.str[0] != "A", "A"), spread=1.2)
     assert set(work.truth[work.answer(6)]) == {"A > A0", "A > A1", "A > A2"}
+    work.answer(6)
     proposed = work.table().query("family == 'A' and species == ''")["proposed"]
     assert set(proposed) - {""} == {"A > A0", "A > A1", "A > A2"}
 
@@ -75,16 +116,20 @@ def test_every_photo_is_asked_once_and_then_none(job):
     assert work.labeller.ask().empty
 
 
-def test_the_accuracy_is_that_of_unseen_photos(job):
-    work = job(per_leaf=150, spread=1.9)
+def test_the_accuracy_is_that_of_unseen_photos(job, blobs):
+    work = job(per_leaf=150, spread=2.3)
     work.answer(50)
     assert work.labeller.accuracy() is None
     for _ in range(4):
         work.answer(100)
     accuracy, views = work.labeller.accuracy(), work.labeller.update()
-    best = [views.state.tree.full_name(node) for node in views.ranked[0][views.is_open, 0]]
-    assert accuracy.trials == 45 and accuracy.labels == 405
-    assert accuracy.low < (best == work.truth[views.is_open]).mean() < accuracy.high < 1
+    unseen, leaves = blobs(TREE, 100, seed=1, spread=2.3)
+    guesses = classify(views.predictions, unseen.numpy())
+    right = [
+        views.state.tree.paths[g] == TREE.paths[n] for g, n in zip(guesses, leaves, strict=True)
+    ]
+    assert accuracy.checks == 45 and accuracy.labels == 405
+    assert accuracy.low < np.mean(right) < accuracy.high < 1
 
 
 def test_spot_checks_teach_nothing(job):
@@ -108,7 +153,7 @@ def test_a_spot_check_keeps_its_whole_observation_apart(job):
     work.labeller.save()
     sides = work.table().groupby("observation")["split"]
     assert (sides.nunique() == 1).all()
-    assert (sides.first() == "test").sum() == work.labeller.accuracy().trials
+    assert (sides.first() == "test").sum() == work.labeller.accuracy().checks
 
 
 def test_it_says_when_labels_have_stopped_helping(job):

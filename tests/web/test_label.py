@@ -112,11 +112,12 @@ def test_only_the_link_opens_it_and_only_the_collection_is_served(serve):
 
 def test_a_spot_check_comes_without_the_models_opinion(serve):
     served = serve(step=1)
-    served.labeller.tell(dict.fromkeys(served.labeller.job.samples.images[40:]))
+    cleared = [*served.labeller.checks.rows, *range(0, 144, 2)]
+    served.labeller.tell(dict.fromkeys(served.labeller.job.samples.images[cleared]))
     served.labeller.update()
     groups = served.client.post("api/view", json={"name": "next"}).json()["groups"]
-    photos = [photo for group in groups for photo in group["photos"]]
-    assert {(p["spotCheck"], bool(p["candidates"])) for p in photos} == {(1, 0), (0, 1)}
+    shown = {(g["kind"] == "random", bool(p["candidates"])) for g in groups for p in g["photos"]}
+    assert shown == {(True, False), (False, True)}
 
 
 def test_labelling_and_editing_the_tree_by_keyboard(serve, visit):
@@ -124,19 +125,19 @@ def test_labelling_and_editing_the_tree_by_keyboard(serve, visit):
     served.labeller.update()
     page = visit(served)
     row = cursor(page)
-    type_ahead(page, "l", "spo fly", then="Flyer › Spotted flyer")
+    type_ahead(page, "l", "spo fly", then="Spotted flyer")
     assert answer(served, row).label == ("Flyer", "Spotted flyer")
     press(page, "z", then="Undone")
     assert answer(served, row).label == ()
     press(page, "Shift+Z", then="Redone")
-    expect(page.locator(f"#photo-{row}")).to_have_count(0)
+    assert answer(served, row).label == ("Flyer", "Spotted flyer")
 
     unsure = cursor(page)
     press(page, "u", then="not sure")
     empty = cursor(page)
     press(page, "x", then="not a subject")
     new = cursor(page)
-    type_ahead(page, "l", f"Crawler > {MARKUP}", then=f"Crawler › {MARKUP}")
+    type_ahead(page, "l", f"Crawler > {MARKUP}", then=MARKUP)
     assert answer(served, unsure).source == "not sure"
     assert answer(served, empty).label == ("not a subject",)
 

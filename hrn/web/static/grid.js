@@ -4,6 +4,7 @@ import { $, chance, h, icon, key, number, spell } from "./dom.js";
 
 const HEADINGS = {
   unknown: ["No proposal", ""],
+  random: ["Spot checks", "drawn at random, and shown without a proposal"],
   cluster: ["Look-alikes", "no proposal"],
   unreadable: ["Cannot be read", "open one to see why"],
 };
@@ -168,8 +169,7 @@ export class Grid {
     photo.offer = kind === "proposed" || kind === "suspect" ? node : null;
     const badge = {
       proposed: () => h(photo.confidence < 0.6 ? "span.badge.low" : "span.badge", {}, chance(photo.confidence)),
-      suspect: () => h("span.badge.low.clip", {}, `${photo.candidates[0].node.at(-1)}?`),
-      unknown: () => photo.spotCheck && h("span.badge.check", {}, "spot check"),
+      suspect: () => photo.candidates[0] && h("span.badge.low.clip", {}, `${photo.candidates[0].node.at(-1)}?`),
       unreadable: () => h("span.badge.clip", {}, photo.name),
     }[kind];
     const onerror = () => tile.classList.add("broken");

@@ -222,12 +222,12 @@ async function takeBack(from, to, message) {
       return reply;
     });
     if (!done) return;
-    toast(message);
     viewer.close();
     await refreshTree();
-    if (view.node && !tree.find(view.node)) return go("next");
-    await reload();
+    if (view.node && !tree.find(view.node)) go("next");
+    else await reload();
     grid.show(done.photos[0]);
+    toast(message);
   } catch (error) {
     toast(error.message, true);
   } finally {

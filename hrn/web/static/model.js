@@ -5,14 +5,14 @@ import { $, bar, chance, counted, h, icon, number, onChange, percent, put, svg, 
 
 const range = ({ low, high }) => `${Math.round(100 * low)}–${percent(high)}`;
 
-export function showProgress({ counts, accuracy, plateau, training }) {
+export function showProgress({ counts, accuracy, plateau, spotChecks, training }) {
   const { photos, finished, coarse } = counts;
-  onChange($("#progress"), [counts, accuracy, plateau], () => [
+  onChange($("#progress"), [counts, accuracy, plateau, spotChecks], () => [
     h("p", {}, h("b", {}, `${number(finished)} of ${number(photos)} done`), coarse && h("span.muted", {}, `${number(coarse)} coarse`)),
     bar(finished / photos, coarse / photos),
     accuracy
       ? h("p", {}, `Proposals ${percent(accuracy.value)} right`, h("span.muted", {}, range(accuracy)))
-      : h("p.muted", {}, "Accuracy shows after more spot checks"),
+      : spotChecks.possible && h("p.muted", {}, "Accuracy needs more spot checks"),
     plateau && h("p.note", {}, "More labels have stopped helping"),
   ]);
   const running = training.state === "running";
@@ -27,7 +27,7 @@ export function showModel(status) {
     accuracy
       ? [
           h("p.figure", {}, percent(accuracy.value), h("small", {}, `95% interval ${range(accuracy)}`)),
-          h("p.muted", {}, `On ${counted(accuracy.trials, "spot check")}: random photos that nothing is learned from.`),
+          h("p.muted", {}, `On ${counted(accuracy.checks, "spot check")}: random photos that nothing is learned from.`),
           curve.length > 1 && chart(curve),
           h("p.note", {}, plateau
             ? "More labels have stopped helping. Train a model, or confirm the rest."
@@ -41,7 +41,7 @@ export function showModel(status) {
         ],
   );
   onChange($("#training"), training, () => describeTraining(training));
-  $("#trial").hidden = !training.folder;
+  $("#try").hidden = !training.folder;
   onChange($("#verdict"), training.folder, () => h("p.muted", {}, "The saved model answers as deep in the tree as it can be sure."));
 }
 
