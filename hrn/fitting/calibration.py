@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.func import functional_call
 from torch.nn import functional as F
 
 from hrn.metrics.paths import Paths, best_paths
-from hrn.models.calibration import Calibration, similarity
+from hrn.models.calibration import NO_LIMIT, UNFAMILIAR, Calibration, similarity
 from hrn.models.head import Head
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.tree_index import TreeIndex
@@ -21,6 +22,10 @@ NOVELTY = 0.02
 _RARER_PER_LEVEL = 5
 """An unknown family is this much rarer than an unknown species, and so on up."""
 _FEWEST_FOR_GATES = 20
+LET_THROUGH = (0.02, 0.15)
+"""The share of a hidden node's photos that may be given another: above the last level, and at it."""
+MOST_STOPPED = (0.005, 0.03, 0.25)
+"""The share of known photos that a limit may stop: at the top, in between, and at the last level."""
 
 
 class HeldOutOutputs(NamedTuple):
@@ -32,14 +37,17 @@ class HeldOutOutputs(NamedTuple):
     """[T, C]"""
     labels: Tensor
     """[T] nodes at any level."""
+    observations: Tensor
+    """[T] equal for photos of one subject."""
 
 
 @torch.no_grad()
 def held_out_outputs(
-    head: Head, prototypes: Tensor, features: Tensor, labels: Tensor
+    head: Head, prototypes: Tensor, features: Tensor, labels: Tensor, observations: np.ndarray
 ) -> HeldOutOutputs:
     evidence = head.method.evidence(head(features))
-    return HeldOutOutputs(evidence.cpu(), similarity(head.neck(features), prototypes).cpu(), labels)
+    cosines = similarity(head.neck(features), prototypes)
+    return HeldOutOutputs(evidence.cpu(), cosines.cpu(), labels, torch.tensor(observations))
 
 
 def calibrate(
@@ -59,7 +67,10 @@ def calibrate(
         return best_paths(tree, calibration(index, held.evidence, familiarity).numpy())
 
     _fit_softmax(calibration, index, held, torch.from_numpy(predicted().nodes), complete)
+    if at_leaf.sum() >= _FEWEST_FOR_GATES:
+        _fit_limits(calibration, index, HeldOutOutputs(*(field[at_leaf] for field in held)))
     nodes, scores = map(torch.from_numpy, predicted())
+    calibration.held_out_observations = held.observations[at_leaf].unique(return_inverse=True)[1]
     calibration.held_out_scores = scores[at_leaf]
     calibration.held_out_right = (nodes == index.ancestors[held.labels])[at_leaf]
     return calibration
@@ -77,6 +88,27 @@ def _fit_gates(calibration: Calibration, index: TreeIndex, cosines: Tensor, labe
         if len(novel) >= _FEWEST_FOR_GATES:
             prior = NOVELTY / _RARER_PER_LEVEL ** min(2, len(index.sizes) - 1 - level)
             calibration.gates[level] = _logistic(familiar, novel, prior)
+
+
+def _fit_limits(calibration: Calibration, index: TreeIndex, held: HeldOutOutputs) -> None:
+    """Set each level's limit so that few photos of a hidden node would be given another.
+
+    The gates expect unknown nodes to be rare. The limits hold even for a folder full of them.
+    """
+    familiar, depth = held.similarity.amax(dim=1), len(index.sizes)
+    own, paths = index.ancestors[held.labels], index.ancestors[:-1]
+    for level, nodes in enumerate(index.slices):
+        rows = own[:, level] != ROOT
+        if index.sizes[level] < 2 or rows.sum() < _FEWEST_FOR_GATES:
+            continue
+        hidden = own[rows, level, None] == paths[:, level]
+        novel = held.similarity[rows].masked_fill(hidden[:, index.leaves], -1).amax(dim=1)
+        evidence = held.evidence[rows].masked_fill(hidden, IMPOSSIBLE)
+        sure = calibration(index, evidence, novel)[:, nodes].amax(dim=1) > UNFAMILIAR[min(level, 1)]
+        allowed = LET_THROUGH[level == depth - 1]
+        needed = novel.masked_fill(~sure, NO_LIMIT).quantile(1 - allowed, interpolation="higher")
+        cost = MOST_STOPPED[2 if level == depth - 1 and level else min(level, 1)]
+        calibration.limits[level] = needed.minimum(familiar.quantile(cost) - 0.01)
 
 
 def _logistic(familiar: Tensor, novel: Tensor, prior: float) -> Tensor:
@@ -98,7 +130,7 @@ def _fit_softmax(
     """Make the probabilities of the predicted `nodes` [T, L] match how often they are right."""
     truth, familiarity = index.ancestors[held.labels], held.similarity.amax(dim=1)
     judged = (truth != ROOT) & (nodes != ROOT)
-    # As in Platt scaling, a few trials without a mistake do not prove certainty.
+    # As in Platt scaling, a few photos without a mistake do not prove certainty.
     doubt = 1 / (len(truth) + 2)
     right = (nodes == truth)[judged].float().clamp(doubt, 1 - doubt)
     free = torch.zeros(3)

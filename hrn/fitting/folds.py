@@ -16,7 +16,7 @@ _FOLD_BIAS = 0.6
 def held_out_folds(
     tree: Taxonomy, labels: np.ndarray, groups: np.ndarray, parts: int, coarse_parts: int, seed: int
 ) -> list[Tensor]:
-    """Up to `parts` disjoint sets of positions, only as many as give enough trials.
+    """Up to `parts` disjoint sets of positions, only as many as hold enough leaf labels.
 
     Each holds one in `parts` of every leaf's photos, and one in `coarse_parts` of a coarse
     label's. A group stays whole, and a leaf is never left without a photo to learn from.
@@ -24,17 +24,17 @@ def held_out_folds(
     photos = pd.DataFrame({"node": labels, "group": groups})[labels != ROOT]
     shuffled = photos.iloc[np.random.default_rng(seed).permutation(len(photos))]
     firsts = shuffled.drop_duplicates("group").sort_values("node", kind="stable")
-    # Big collections need no more than a sliver, which also bounds the memory that trials take.
+    # Big collections need no more than a sliver, which also bounds the memory that their outputs take.
     thinning = max(1, len(photos) // (4 * parts * ENOUGH_HELD_OUT))
     turns = np.where(tree.at_leaf(firsts["node"].to_numpy()), parts, coarse_parts) * thinning
     fold_of_group = pd.Series(np.arange(len(firsts)) % turns, index=firsts["group"])
     photos = photos.assign(fold=photos["group"].map(fold_of_group))
     photos = photos[photos.groupby("node")["fold"].transform("nunique") > 1]
-    folds, trials = [], 0
+    folds, held_out = [], 0
     for fold, held in photos.groupby("fold"):
-        if fold < parts and trials < ENOUGH_HELD_OUT:
+        if fold < parts and held_out < ENOUGH_HELD_OUT:
             folds.append(torch.tensor(held.index.to_numpy()))
-            trials += tree.at_leaf(held["node"].to_numpy()).sum()
+            held_out += tree.at_leaf(held["node"].to_numpy()).sum()
     return folds
 
 

@@ -2,10 +2,11 @@
 
 from contextlib import nullcontext
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +42,10 @@ class HeadFitter:
     config: HeadSettings = field(default_factory=HeadSettings)
     device: torch.device = devices.CPU
     names: NamePrior | None = None
+    observations: np.ndarray | None = None
+    """[P] equal for photos of one subject. By default each photo is its own."""
+    blanks: Tensor | None = None
+    """[Z, F] the features of `blank_photos`."""
 
     @cached_property
     def pca(self) -> PCA:
@@ -49,6 +54,12 @@ class HeadFitter:
     @cached_property
     def source(self) -> FeatureSource:
         return FeatureSource(self.features, self.device)
+
+    def with_labels(self, labels: Tensor) -> "HeadFitter":
+        """The same photos under other labels."""
+        other = replace(self, labels=labels)
+        vars(other)["pca"] = self.pca
+        return other
 
     def pseudo_labels(
         self, rows: Tensor | None = None, start: PseudoLabels | None = None

@@ -1,5 +1,9 @@
-"""How far down its predicted path an answer may go, for the accuracy that was asked."""
+"""How far down its predicted path an answer may go, for the accuracy that was asked.
 
+It needs no torch, so an exported model decides as the original does.
+"""
+
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +13,19 @@ from hrn.metrics.paths import Paths
 from hrn.taxonomy import ROOT, Taxonomy
 
 DEFAULT_ACCURACY = 0.95
+CONFIDENCE = 0.9
+"""The one-sided confidence level of the bound on the share of right answers."""
 
-_FEWEST_HELD_OUT = 100
 _FLOOR = {0.9: 0.5, 0.95: 0.8, 1.0: 1.0}
 """By accuracy asked, the least probability of an answer below the top level. Without it, the
 many easy photos would pay for wild guesses on hard and unknown ones."""
-_FOLD_BIAS = 0.005
-"""The folds' heads learned from fewer photos, and are about this much less right."""
+_STRICTEST = 0.9999
+_STEPS = 30
 _NO_ANSWER_COST = 25
-"""A photo left without an answer costs as much as this many that stop short of a leaf."""
+"""A photo left without an answer costs as much as this many that stop a level higher."""
+
+State = dict[str, np.ndarray]
+"""How a model fared on held-out photos: `Calibration.held_out()`."""
 
 
 class Thresholds(NamedTuple):
@@ -32,71 +40,116 @@ def answers(paths: Paths, thresholds: Thresholds) -> np.ndarray:
     return np.where(_sure(paths.scores, thresholds), paths.nodes, ROOT).max(axis=1)
 
 
-class HeldOutPaths(NamedTuple):
-    """How the model's paths fared on leaf-labelled photos that it had not learned from."""
+def thresholds_for(state: State, accuracy: float) -> Thresholds:
+    """The thresholds that answer most deeply while at least `accuracy` of the answers are right.
 
-    scores: np.ndarray
-    """[T, L] probabilities along the predicted path."""
-    right: np.ndarray
-    """[T, L] bool."""
+    That must hold for a Clopper-Pearson bound on the held-out observations. Where it holds for no
+    thresholds, every single answer must be that probable, and `shortfall` says so.
+    """
+    return _choose(state, accuracy)[0]
 
-    def suffice_for(self, accuracy: float) -> bool:
-        return len(self.scores) >= max(_FEWEST_HELD_OUT, 1 / (1 - accuracy))
 
-    def thresholds(self, accuracy: float) -> Thresholds:
-        """The thresholds that answer most deeply while `accuracy` of the answers are right.
+def shortfall(state: State, accuracy: float) -> str:
+    """A warning where the held-out labels cannot support `accuracy`, and else nothing."""
+    thresholds, bounded = _choose(state, accuracy)
+    if bounded:
+        return ""
+    held = len(np.unique(state["held_out_observations"])) or len(state["held_out_scores"])
+    needed = math.ceil(math.log(1 - CONFIDENCE) / math.log(accuracy))
+    if not held:
+        cause = (
+            "No labelled photo was held out of this model's training, so its accuracy is unknown"
+        )
+        cure = f"Label at least {needed} observations, or add a val split, and train again."
+    else:
+        cause = (
+            f"This model's {held:,} held-out observations are too few to promise that "
+            f"{100 * accuracy:g}% of its answers are right"
+        )
+        cure = (
+            f"The promise needs at least {needed:,} observations with a leaf label, and more for "
+            "each mistake among them. Label more, or ask for a lower --accuracy."
+        )
+    return f"{cause}. Each answer needs a probability of {thresholds.deeper:.4g} instead. {cure}"
 
-        With too few trials to tell, every single answer must be that probable.
-        """
-        if not 0 < accuracy < 1:
-            raise HrnError(f"--accuracy is a share between 0 and 1, such as 0.95, not {accuracy}.")
-        strictest = max(accuracy, 0.5)
-        cautious = Thresholds(strictest, strictest)
-        if not self.suffice_for(accuracy):
-            return cautious
-        floor = np.interp(accuracy, list(_FLOOR), list(_FLOOR.values()))
-        options = [
-            Thresholds(float(top), float(deeper))
-            for deeper in np.linspace(floor, strictest, 20)
-            for top in np.linspace(0.5, deeper, 20)
-        ]
-        worths = [self._worth(option, accuracy) for option in options]
-        return options[int(np.argmax(worths))] if max(worths) > -np.inf else cautious
 
-    def _worth(self, thresholds: Thresholds, accuracy: float) -> float:
-        depth = _sure(self.scores, thresholds).sum(axis=1)
-        answered = np.flatnonzero(depth), depth[depth > 0] - 1
-        # HeldOutPaths may go well by luck, so doing better than claimed counts only half.
-        observed, claimed = self.right[answered].sum(), self.scores[answered].sum()
-        estimate = min(observed, (observed + claimed) / 2)
-        if estimate < (accuracy - _FOLD_BIAS) * len(answered[0]):
-            return -np.inf
-        return float(depth.mean() - _NO_ANSWER_COST * (depth == 0).mean())
+class _Outcome(NamedTuple):
+    """How some thresholds would have answered the held-out photos."""
+
+    right: float
+    """The share of the answers."""
+    size: float
+    """Kish's effective sample size, if an observation's photos are right or wrong together."""
+    worth: float
+
+    @classmethod
+    def of(cls, state: State, thresholds: Thresholds) -> "_Outcome":
+        depth = _sure(state["held_out_scores"], thresholds).sum(axis=1)
+        if not len(rows := np.flatnonzero(depth)):
+            return cls(1, 0, -math.inf)
+        right = state["held_out_right"][rows, depth[rows] - 1].mean()
+        sizes = np.bincount(state["held_out_observations"][rows])
+        return cls(right, len(rows) ** 2 / (sizes**2).sum(), _worth(depth))
+
+    def proves(self, accuracy: float) -> bool:
+        """Whether so few mistakes would be a rare piece of luck at a true share of `accuracy`."""
+        size, mistakes = int(self.size), round((1 - self.right) * self.size)
+        counts = np.arange(1, min(mistakes, size) + 1)
+        ratios = np.log((size - counts + 1) / counts * (1 - accuracy) / accuracy)
+        binomial = np.exp(size * math.log(accuracy) + np.append(0, ratios.cumsum()))
+        return bool(binomial.sum() <= 1 - CONFIDENCE)
+
+
+def _choose(state: State, accuracy: float) -> tuple[Thresholds, bool]:
+    """The thresholds, and whether the held-out photos support them."""
+    if not 0 < accuracy < 1:
+        raise HrnError(f"--accuracy is a share between 0 and 1, such as 0.95, not {accuracy}.")
+    floor = float(np.interp(accuracy, list(_FLOOR), list(_FLOOR.values())))
+    if len(state["held_out_observations"]) < len(state["held_out_scores"]):
+        return _estimated(state, accuracy, floor)
+    options = (Thresholds(top, max(top, deeper)) for top in _from(0.5) for deeper in _from(floor))
+    outcomes = {option: _Outcome.of(state, option) for option in dict.fromkeys(options)}
+    if proven := [option for option, outcome in outcomes.items() if outcome.proves(accuracy)]:
+        return max(proven, key=lambda option: outcomes[option].worth), True
+    cautious = [Thresholds(least, least) for least in _from(max(accuracy, 0.5))]
+    unrefuted = (option for option in cautious if _Outcome.of(state, option).right >= accuracy)
+    return next(unrefuted, cautious[-1]), False
+
+
+def _estimated(state: State, accuracy: float, floor: float) -> tuple[Thresholds, bool]:
+    """The rule of model formats 1 and 2, which record no observations: an estimate, not a bound."""
+    scores, strictest = state["held_out_scores"], max(accuracy, 0.5)
+    if len(scores) < max(100, 1 / (1 - accuracy)):
+        return Thresholds(strictest, strictest), False
+
+    def worth(option: Thresholds) -> float:
+        depth = _sure(scores, option).sum(axis=1)
+        given = np.flatnonzero(depth), depth[depth > 0] - 1
+        right, claimed = state["held_out_right"][given].sum(), scores[given].sum()
+        enough = min(right, (right + claimed) / 2) >= (accuracy - 0.005) * len(given[0])
+        return _worth(depth) if enough else -math.inf
+
+    options = [
+        Thresholds(top, deeper)
+        for deeper in np.linspace(floor, strictest, 20).tolist()
+        for top in np.linspace(0.5, deeper, 20).tolist()
+    ]
+    best = max(options, key=worth)
+    return best if worth(best) > -math.inf else options[-1], True
+
+
+def _worth(depth: np.ndarray) -> float:
+    return float(depth.mean() - _NO_ANSWER_COST * (depth == 0).mean())
+
+
+def _from(least: float) -> list[float]:
+    """Rising thresholds, each a fixed share closer to 1."""
+    return (1 - np.geomspace(1 - least, min(1 - least, 1 - _STRICTEST), _STEPS)).round(6).tolist()
 
 
 def _sure(scores: np.ndarray, thresholds: Thresholds) -> np.ndarray:
     """[P, L] bool. Probabilities fall along a path, so the sure nodes are its first ones."""
     return scores >= np.where(np.arange(scores.shape[1]) == 0, thresholds.top, thresholds.deeper)
-
-
-State = dict[str, np.ndarray]
-"""How a model fared on held-out photos: `Calibration.held_out()`."""
-
-
-def thresholds_for(state: State, accuracy: float) -> Thresholds:
-    """The thresholds that answer most deeply while `accuracy` of the answers are right."""
-    return HeldOutPaths(state["held_out_scores"], state["held_out_right"]).thresholds(accuracy)
-
-
-def shortfall(state: State, accuracy: float) -> str:
-    """A warning where the held-out labels cannot support `accuracy`, or nothing."""
-    held = HeldOutPaths(state["held_out_scores"], state["held_out_right"])
-    if held.suffice_for(accuracy):
-        return ""
-    return (
-        f"This model had {len(held.scores)} held-out leaf labels, too few to calibrate answers "
-        f"that are {accuracy:.1%} right. It is more cautious instead."
-    )
 
 
 class ShiftWatch:

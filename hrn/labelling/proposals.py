@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hrn import progress
+from hrn.fitting.folds import held_out_folds
 from hrn.fitting.head import HeadFitter
 from hrn.fitting.self_training import fit_whitening
 from hrn.graphs import gcn
@@ -27,6 +28,9 @@ PHOTO_SETTINGS = GraphSettings(epochs=60, period=20, learned_share=0.5, triple_s
 _STRANGER = 1 / 3
 """A photo is a stranger below this share of the usual cosine to the nearest labelled photo."""
 _MOST_FOR_USUAL = 1000
+_FEWEST_HELD_OUT = 10
+_NEIGHBOURS = 8
+_ROUNDS = 20
 
 
 class Proposals(NamedTuple):
@@ -53,18 +57,107 @@ Proposer = Callable[[HeadFitter, PseudoLabels], tuple[Tensor, Tensor]]
 def propose(
     photos: HeadFitter, inferred: PseudoLabels, method: Proposer, given: np.ndarray
 ) -> Proposals:
-    """Propose where a listed leaf fits. `inferred` are the targets of self-training.
+    """Propose where a labelled leaf fits. `inferred` are the targets of self-training.
 
     A softmax always picks something, so whether any leaf fits is judged alike for every method.
     Where a complete tree has settled a `given` [P] label on its only leaf, that leaf is certain.
     """
-    leaves, chances = method(photos, inferred)
-    fits = inferred.weights.sum(dim=1) >= 0.5
-    if not photos.complete:
-        fits &= ~_strangers(photos)
+    leaves, chances = (values.clone() for values in method(photos, inferred))
+    fits = (inferred.weights.sum(dim=1) >= 0.5) & torch.isin(leaves, photos.labels)
+    is_open = ~torch.from_numpy(photos.tree.at_leaf(photos.labels.numpy()))
+    if (fits := fits & is_open).any():
+        held = _hidden_in_turn(photos, method, photos.labels[fits])
+        cosines = _cosines_to(photos, leaves, fits)
+        chances[fits] = _chance_right(held, chances[fits], cosines)
+        if not (photos.complete and np.isin(photos.tree.leaves, photos.labels).all()):
+            known = _chance_known(held, cosines, photos.pca.points[fits])
+            chances[fits] *= known
+            fits[fits.clone()] = known >= 0.5
+            fits &= ~_strangers(photos)
     settled = photos.labels != torch.from_numpy(given)
     leaves = photos.labels.where(settled, leaves.where(fits, ROOT))
     return Proposals(leaves.numpy(), (chances * fits + settled).clamp(max=1).numpy())
+
+
+class _HeldOut(NamedTuple):
+    """How a method did on T photos whose leaf labels were hidden from it."""
+
+    chances: Tensor
+    cosines: Tensor
+    """To the leaf that it proposed."""
+    right: Tensor
+    novel: Tensor
+    """To the nearest other leaf under the label, as for a photo whose own is unknown; or NaN."""
+
+
+def _hidden_in_turn(photos: HeadFitter, method: Proposer, usual: Tensor) -> _HeldOut:
+    """Make each fold's leaf labels as coarse as the `usual` ones, and propose them again."""
+    tree, nodes, rng = photos.tree, photos.labels.numpy(), np.random.default_rng(photos.config.seed)
+    groups = np.arange(len(nodes)) if photos.observations is None else photos.observations
+    index, parts = TreeIndex(tree), [[torch.zeros(0)] * len(_HeldOut._fields)]
+    for fold in held_out_folds(tree, np.where(tree.at_leaf(nodes), nodes, ROOT), groups, 5, 5, 0):
+        truth = nodes[fold.numpy()]
+        depths = np.minimum(rng.choice(tree.depth(usual.numpy()), len(fold)), tree.depth(truth) - 1)
+        coarse = torch.from_numpy(np.where(depths, tree.ancestors[truth, depths - 1], ROOT))
+        hidden = photos.with_labels(photos.labels.index_put((fold,), coarse))
+        with progress.listening(None):
+            leaves, chances = (values[fold] for values in method(hidden, hidden.pseudo_labels()))
+        whitening = fit_whitening(tree, photos.pca.points, PseudoLabels.as_given(hidden.labels))
+        cosines = whitening.cosines(photos.pca.points[fold])
+        rivals = leaves_under(index, coarse) & (whitening.counts > 0)
+        rivals &= index.leaves != photos.labels[fold, None]
+        novel = cosines.where(rivals, -1).amax(dim=1).where(rivals.any(dim=1), torch.nan)
+        own = cosines.gather(1, index.leaf_column[leaves, None].clamp(min=0))[:, 0]
+        parts.append([chances, own, (leaves == photos.labels[fold]).float(), novel])
+    return _HeldOut(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _cosines_to(photos: HeadFitter, leaves: Tensor, rows: Tensor) -> Tensor:
+    """[n] from the photos that the mask `rows` picks to the labelled photos of their `leaves`."""
+    whitening = fit_whitening(photos.tree, photos.pca.points, PseudoLabels.as_given(photos.labels))
+    columns = torch.searchsorted(torch.from_numpy(photos.tree.leaves), leaves[rows])
+    means = whitening.directions(whitening.means)[columns]
+    return (whitening.directions(photos.pca.points[rows]) * means).sum(dim=1)
+
+
+def _chance_right(held: _HeldOut, chances: Tensor, cosines: Tensor) -> Tensor:
+    """[n] Platt scaling of a method's `chances`, given that each photo's leaf is a known one."""
+    if len(held.right) < _FEWEST_HELD_OUT:
+        return chances * (held.right.sum() + 1) / (len(held.right) + 2)
+
+    def inputs(chances: Tensor, cosines: Tensor) -> Tensor:
+        return torch.stack([chances.logit(eps=1e-4), 10 * cosines], dim=1)
+
+    doubt = 1 / (len(held.right) + 2)
+    return _logistic(inputs(*held[:2]), held.right.clamp(doubt, 1 - doubt))(
+        inputs(chances, cosines)
+    ).sigmoid()
+
+
+def _chance_known(held: _HeldOut, cosines: Tensor, points: Tensor) -> Tensor:
+    """[n] that each photo's leaf has labels. How many have none is estimated from all of them."""
+    familiar, novel = held.cosines[held.right > 0], held.novel[held.novel.isfinite()]
+    if min(len(familiar), len(novel)) < _FEWEST_HELD_OUT:
+        return torch.ones(len(cosines))
+    is_familiar = torch.cat([torch.ones_like(familiar), torch.zeros_like(novel)])
+    log_odds = _logistic(10 * torch.cat([familiar, novel])[:, None], is_familiar)
+    evidence = log_odds(10 * cosines[:, None]) - is_familiar.mean().logit()
+    # One odd photo can be luck; an unknown leaf makes its whole neighbourhood odd.
+    unit = F.normalize(points, dim=1)
+    neighbours = gcn.most_similar(unit, unit, min(_NEIGHBOURS + 1, len(unit)))[1]
+    evidence, known = evidence + evidence[neighbours].mean(dim=1), torch.tensor(0.9)
+    for _ in range(_ROUNDS):
+        known = (chances := (evidence + known.logit()).sigmoid()).mean().clamp(0.1, 0.999)
+    return chances
+
+
+def _logistic(inputs: Tensor, targets: Tensor) -> Callable[[Tensor], Tensor]:
+    """The log-odds function that fits `targets` [T] between 0 and 1, from `inputs` [T, F]."""
+    from sklearn.linear_model import LogisticRegression
+
+    both, weights = np.repeat([1, 0], len(inputs)), torch.cat([targets, 1 - targets])
+    model = LogisticRegression().fit(inputs.repeat(2, 1).numpy(), both, weights.numpy())
+    return lambda new: torch.from_numpy(model.decision_function(new.numpy())).float()
 
 
 def score_proposals(

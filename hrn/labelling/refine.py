@@ -34,6 +34,7 @@ from hrn.labelling.suspects import Suspects, find_suspects
 from hrn.progress import log
 from hrn.taxonomy import ROOT, Taxonomy, name_key
 from hrn.training.recipes import head_fitter
+from hrn.training.selection import select
 from hrn.training.setup import as_training_sees, read_photos, resolve
 
 
@@ -97,7 +98,8 @@ def refine(
     )
     with devices.explaining_memory():
         seen = as_training_sees(everything, config).split("train", "val")
-        photos = head_fitter(seen, pretrained_encoder(config, chosen), config)
+        config, encoder, _ = select(seen, config, pretrained_encoder(config, chosen))
+        photos = head_fitter(seen, encoder, config)
         inferred = photos.pseudo_labels()
         suspects = find_suspects(photos, inferred)
         proposals = propose(photos, inferred, METHODS[method], given.nodes)

@@ -87,6 +87,15 @@ class TreeIndex(nn.Module):
         """[B, N] the maximum over each node and its descendants."""
         return self._reduce_upwards(values, "amax")
 
+    def within_parents(self, values: Tensor) -> Tensor:
+        """[B, N] `values`, with siblings scaled down wherever their sum exceeds their parent's."""
+        parts = list(values.split(self.sizes, dim=1))
+        for level, parents in self._edges():
+            above, index = parts[level - 1], parents.expand_as(parts[level])
+            sums = torch.zeros_like(above).scatter_add(1, index, parts[level])
+            parts[level] = parts[level] * (above / sums.maximum(above + 1e-12)).gather(1, index)
+        return torch.cat(parts, dim=1)
+
     def best_sibling(self, values: Tensor) -> Tensor:
         """[B, N] the maximum over each node and the other children of its parent."""
         families = self._first_sibling.expand_as(values)

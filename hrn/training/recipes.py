@@ -23,6 +23,7 @@ from hrn.fitting.head import FittedHead, HeadFitter
 from hrn.fitting.loop import History, train_epochs
 from hrn.fitting.names import NamePrior
 from hrn.images.augmentation import paper_augmentation, random_augmentation
+from hrn.images.blanks import blank_photos
 from hrn.models.head import Head, new_head
 from hrn.models.methods import method_named
 from hrn.models.model import Model
@@ -30,7 +31,13 @@ from hrn.models.pseudo_labels import PseudoLabels
 from hrn.progress import log
 from hrn.taxonomy import ROOT
 from hrn.training.checkpoint import Checkpoint
-from hrn.training.selection import FEWEST_TO_COMPARE, Trial, balanced, compare_on_held_out, select
+from hrn.training.selection import (
+    FEWEST_TO_COMPARE,
+    Comparison,
+    balanced,
+    compare_on_held_out,
+    select,
+)
 from hrn.training.sources import PhotoSource
 
 _SHRINKAGES = ("shrinkage", "self_training_shrinkage")
@@ -44,7 +51,7 @@ class Trained(NamedTuple):
     model: Model
     history: History
     """Of the backbone's training if it has one, and else of the head's."""
-    trials: Sequence[Trial] = ()
+    comparisons: Sequence[Comparison] = ()
     """The options that `auto` compared."""
 
 
@@ -61,12 +68,12 @@ def fit_model(
     train = collection.split("train")
     if not train.tree.at_leaf(train.nodes).any():
         log.warning("No photo has a leaf label, so names alone teach, and the accuracy is unknown.")
-    config, encoder, trials = select(train, config, encoder)
+    config, encoder, comparisons = select(train, config, encoder)
     recipe = _paper if config.recipe == "paper" else _finetune if config.tunes_backbone else _frozen
     outcome = recipe(_Job(train, collection.split("val"), config, checkpoint), encoder)
     fitted, calibration, exemplars = outcome.fit
     model = Model(train.tree, outcome.config, outcome.encoder, fitted.head, calibration, exemplars)
-    return Trained(model, outcome.history, [*trials, *outcome.trials])
+    return Trained(model, outcome.history, [*comparisons, *outcome.comparisons])
 
 
 def head_fitter(
@@ -88,7 +95,10 @@ def head_fitter(
             "describe these photos. Use common names in English, or label some with `hrn label`."
         )
     settings = config.for_head(method_named(config.method).defaults)
-    return HeadFitter(tree, features, labels, photos.complete, settings, device, names)
+    observations, blanks = photos.table["observation"].to_numpy(), embed(encoder, blank_photos())
+    return HeadFitter(
+        tree, features, labels, photos.complete, settings, device, names, observations, blanks
+    )
 
 
 class _Job(NamedTuple):
@@ -113,8 +123,8 @@ class _Job(NamedTuple):
         rows = np.random.default_rng(self.config.seed).permutation(labelled)[: 4 * ENOUGH_HELD_OUT]
         if not len(val := self.val.select(np.sort(rows))):
             return None
-        labels, groups = torch.from_numpy(val.nodes), val.table["group"].to_numpy()
-        return Labelled(embed(encoder, val.photos), labels, groups)
+        labels, observations = torch.from_numpy(val.nodes), val.table["observation"].to_numpy()
+        return Labelled(embed(encoder, val.photos), labels, observations)
 
 
 class _Outcome(NamedTuple):
@@ -122,7 +132,7 @@ class _Outcome(NamedTuple):
     encoder: Encoder[Backbone]
     fit: Fit
     history: History
-    trials: Sequence[Trial] = ()
+    comparisons: Sequence[Comparison] = ()
 
 
 def _frozen(job: _Job, encoder: Encoder[Backbone]) -> _Outcome:
@@ -151,18 +161,18 @@ def _finetune(job: _Job, frozen: Encoder[Backbone]) -> _Outcome:
     head, targets, names = _starting_head(job, frozen, rows)
     history = _tune(job, alone, head, targets, rows, random_augmentation, names)
     tuned = balanced(replace(frozen, backbones=[*alone.backbones, *others]), train.photos)
-    after, trials = head_fitter(train, tuned, job.config, names), []
+    after, comparisons = head_fitter(train, tuned, job.config, names), []
     if compares:
         untuned = job.without_tuning()
         options = {
             "frozen": (head_fitter(train, frozen, untuned.config), job.validation(frozen)),
             "fine-tuned": (after, job.validation(tuned)),
         }
-        if (trials := compare_on_held_out("recipe", options, rows))[0].chosen:
-            return _frozen(untuned, frozen)._replace(trials=trials)
+        if (comparisons := compare_on_held_out("recipe", options, rows))[0].chosen:
+            return _frozen(untuned, frozen)._replace(comparisons=comparisons)
     config = replace(job.config, recipe="finetune") if compares else job.config
     result = fit(after, job.groups, job.validation(tuned), folds=folds)
-    return _Outcome(config, tuned, result, history, trials)
+    return _Outcome(config, tuned, result, history, comparisons)
 
 
 def _paper(job: _Job, encoder: Encoder[Backbone]) -> _Outcome:
@@ -175,7 +185,8 @@ def _paper(job: _Job, encoder: Encoder[Backbone]) -> _Outcome:
     )
     history = _tune(job, encoder, head.eval(), targets, rows, paper_augmentation)
     photos = head_fitter(job.train, encoder, job.config)
-    result = calibrated(FittedHead(head, targets, history), photos, [], job.validation(encoder))
+    fitted = FittedHead(head, targets, history)
+    result = calibrated(fitted, photos, job.groups, [], job.validation(encoder))
     return _Outcome(job.config, encoder, result, history)
 
 

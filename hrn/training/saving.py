@@ -33,7 +33,7 @@ def save_run(run: Run, fit: Trained, collection: Collection, assessment: Assessm
         paths,
         pictures,
         answers,
-        fit.trials,
+        fit.comparisons,
         shortfall(fit.model.calibration.held_out(), DEFAULT_ACCURACY),
     )
 

@@ -39,7 +39,7 @@ _PHOTOS_FOR_SCALES = 64
 _SCALES = 2 ** torch.arange(1, 7, 0.25)
 
 
-class Trial(NamedTuple):
+class Comparison(NamedTuple):
     """How one option did on photos that were held out in turn."""
 
     question: str
@@ -55,7 +55,7 @@ class Selection(NamedTuple):
     config: Config
     """With nothing left to choose."""
     encoder: Encoder[Backbone]
-    trials: list[Trial]
+    comparisons: list[Comparison]
 
 
 def select(train: Collection, config: Config, encoder: Encoder[Backbone]) -> Selection:
@@ -64,7 +64,7 @@ def select(train: Collection, config: Config, encoder: Encoder[Backbone]) -> Sel
         return Selection(config, balanced(encoder, train.photos), [])
     asked, config = config, spelled_out(config, encoder.backbones[0].device)
     kinds = [backbone.spec.architecture for backbone in encoder.backbones]
-    names, trials = dict(zip(kinds, config.backbone.split("+"), strict=True)), []
+    names, comparisons = dict(zip(kinds, config.backbone.split("+"), strict=True)), []
     if len(sample := _sample(train, config.seed)) >= FEWEST_TO_COMPARE:
         judge, tree = _Judge(sample), train.tree
         encoder = replace(encoder, views=_select_views(judge, encoder, asked))
@@ -72,7 +72,10 @@ def select(train: Collection, config: Config, encoder: Encoder[Backbone]) -> Sel
         coarse = np.unique(train.nodes[~tree.at_leaf(train.nodes)])
         wanted = tree.contains(coarse[:, None], unseen).any(axis=0).sum()
         needs_names = config.self_training and wanted > _FEW_LEAVES * len(tree.leaves)
-        encoder, trials = _select_backbones(judge, encoder, asked, needs_names), judge.trials
+        encoder, comparisons = (
+            _select_backbones(judge, encoder, asked, needs_names),
+            judge.comparisons,
+        )
     else:
         progress.log.info("There are too few leaf labels to compare encoders, so all are used.")
     config = replace(
@@ -83,7 +86,7 @@ def select(train: Collection, config: Config, encoder: Encoder[Backbone]) -> Sel
         averaging=encoder.views.averaging,
         second_look=encoder.views.second_look,
     )
-    return Selection(config, balanced(encoder, train.photos), trials)
+    return Selection(config, balanced(encoder, train.photos), comparisons)
 
 
 def balanced(encoder: Encoder[Backbone], photos: list[Photo]) -> Encoder[Backbone]:
@@ -146,7 +149,7 @@ class _Judge:
 
     def __init__(self, sample: Collection) -> None:
         self.photos = sample.photos
-        self.trials: list[Trial] = []
+        self.comparisons: list[Comparison] = []
         labels = np.unique(sample.nodes, return_inverse=True)[1]
         self._labels_and_folds = torch.tensor(labels), torch.tensor(sample.table["fold"].tolist())
 
@@ -156,8 +159,8 @@ class _Judge:
             name: cross_validate(embed(one, self.photos, f"Trying {name}"), *self._labels_and_folds)
             for name, one in options.items()
         }
-        self.trials += (trials := _verdict(question, scores))
-        return next(options[trial.option] for trial in trials if trial.chosen)
+        self.comparisons += (comparisons := _verdict(question, scores))
+        return next(options[one.option] for one in comparisons if one.chosen)
 
 
 def cross_validate(features: Tensor, labels: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,7 +182,7 @@ def cross_validate(features: Tensor, labels: Tensor, folds: Tensor) -> tuple[Ten
 
 def compare_on_held_out(
     question: str, options: dict[str, tuple[HeadFitter, Labelled | None]], rows: Tensor
-) -> list[Trial]:
+) -> list[Comparison]:
     """Each option learns from the photos at `rows`, and is scored on its other leaf labels."""
     scores = {}
     for name, (photos, validation) in options.items():
@@ -194,20 +197,20 @@ def compare_on_held_out(
     return _verdict(question, scores)
 
 
-def _verdict(question: str, scores: dict[str, tuple[Tensor, Tensor]]) -> list[Trial]:
+def _verdict(question: str, scores: dict[str, tuple[Tensor, Tensor]]) -> list[Comparison]:
     """From each option's cosines [P, C] and true columns [P]. The first that ties is chosen."""
-    trials = []
+    comparisons = []
     for name, (cosines, truth) in scores.items():
         own = [(scale * cosines).softmax(dim=1).gather(1, truth[:, None]) for scale in _SCALES]
         # Smoothing keeps one wrong label from outweighing a hundred right ones.
         loss = min(float(-(0.99 * p + 0.01 / cosines.shape[1]).log().mean()) for p in own)
         accuracy = float((cosines.argmax(dim=1) == truth).float().mean())
-        trials.append(Trial(question, name, len(truth), accuracy, loss))
-    bound = min(trial.loss for trial in trials) * (1 + TIE) + _NEGLIGIBLE_LOSS
-    chosen = next(trial for trial in trials if trial.loss <= bound)
-    figures = ", ".join(f"{t.option} {t.accuracy:.1%} (loss {t.loss:.2f})" for t in trials)
+        comparisons.append(Comparison(question, name, len(truth), accuracy, loss))
+    bound = min(one.loss for one in comparisons) * (1 + TIE) + _NEGLIGIBLE_LOSS
+    chosen = next(one for one in comparisons if one.loss <= bound)
+    figures = ", ".join(f"{t.option} {t.accuracy:.1%} (loss {t.loss:.2f})" for t in comparisons)
     progress.log.info(f"Chose {chosen.option}. On {chosen.photos} held-out photos: {figures}.")
-    return [trial._replace(chosen=trial is chosen) for trial in trials]
+    return [one._replace(chosen=one is chosen) for one in comparisons]
 
 
 def _sample(train: Collection, seed: int) -> Collection:

@@ -23,7 +23,7 @@ def held_out(count, exaggeration, seed=0):
         1, columns, torch.full((count, 1), 0.5)
     )
     evidence = INDEX.spread(exaggeration * logits, IMPOSSIBLE)
-    return HeldOutOutputs(evidence, similarity, INDEX.leaves[columns[:, 0]])
+    return HeldOutOutputs(evidence, similarity, INDEX.leaves[columns[:, 0]], torch.arange(count))
 
 
 @pytest.mark.parametrize("exaggeration", [0.25, 1, 4])

@@ -13,7 +13,7 @@ from hrn.metrics.paths import best_paths
 from hrn.metrics.scores import answer_metrics, compute_metrics
 from hrn.reports.report import write_report
 from hrn.taxonomy import Taxonomy
-from hrn.training.selection import Trial
+from hrn.training.selection import Comparison
 
 BIRDS = Taxonomy(
     ["family", "species"],
@@ -157,7 +157,7 @@ def test_a_confusion_shows_its_photos_between_examples_of_both_names(report, vis
 
 
 def test_it_says_what_auto_chose_and_what_cannot_be_promised(report, visit):
-    options = [Trial("backbone", "small", 160, 0.8, 0.7), Trial("backbone", "both", 160, 0.9, 0.4)]
+    options = [Comparison("backbone", "small", 160, 0.8, 0.7), Comparison("backbone", "both", 160, 0.9, 0.4)]
     options[1] = options[1]._replace(chosen=True)
     page = visit(report(comparisons=options, caveat="Too few to promise."))
     rows = [row.split() for row in page.locator("#comparisons tr").all_inner_texts()[1:]]

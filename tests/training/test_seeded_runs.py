@@ -31,7 +31,7 @@ def test_a_seeded_run_gives_its_stored_figures(name, quick, monkeypatch):
     monkeypatch.setenv("HRN_PRECISION", "fp32")
     config, device = resolve(**quick | RUNS[name], relabel=0.5, seed=1)
     collection = as_training_sees(read_photos(config), config)
-    model, history = fit_model(collection, config, pretrained_encoder(config, device))
+    model, history, _ = fit_model(collection, config, pretrained_encoder(config, device))
     metrics = assess(model, collection.split("test")).metrics
     losses = [epoch["loss"] for epoch in history[:: len(history) // 4 + 1]]
     figures = [*(level["oa"] for level in metrics["levels"]), metrics["auprc"]]

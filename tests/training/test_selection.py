@@ -41,7 +41,7 @@ def test_the_run_says_what_was_chosen_and_reloads_as_it(auto):
 def test_a_setting_that_the_user_gave_is_not_chosen(creatures, tiny_auto):
     chosen = selected(read_collection(data=creatures), letterbox=True, second_look=False)
     assert chosen.config.letterbox and not chosen.encoder.views.second_look
-    assert {trial.question for trial in chosen.trials} == {"averaging", "backbone"}
+    assert {one.question for one in chosen.comparisons} == {"averaging", "backbone"}
 
 
 def test_shapes_that_stretching_destroys_are_letterboxed(tiny_auto):
