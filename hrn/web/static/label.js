@@ -9,7 +9,7 @@ import { Tree } from "./tree.js";
 import { Viewer } from "./viewer.js";
 
 const NOT_A_SUBJECT = ["not a subject"];
-const POLL_MILLISECONDS = 400;
+const POLL_MILLISECONDS = 200;
 const VIEWS = {
   next: {
     title: "Label next",
@@ -489,7 +489,7 @@ async function poll() {
     if (!offline) toast(error.message, true);
   }
   drawSoon();
-  setTimeout(poll, offline || document.hidden ? 5 * POLL_MILLISECONDS : POLL_MILLISECONDS);
+  setTimeout(poll, offline || document.hidden ? 10 * POLL_MILLISECONDS : POLL_MILLISECONDS);
 }
 
 for (const element of document.querySelectorAll("[data-icon]")) element.prepend(icon(element.dataset.icon));
