@@ -1,5 +1,6 @@
 """The entry point. Commands import the library only when they run, so `--help` is instant."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Callable
@@ -84,6 +85,11 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
                 command(**flags)
         except BrokenPipeError:
             raise  # typer ends quietly when the reader has seen enough
+        except ModuleNotFoundError as error:  # as in an install for exported models alone
+            err.print(
+                f"Error: This needs {error.name}. Install hrn in full: pip install .", style="red"
+            )
+            sys.exit(1)
         except (HrnError, OSError, KeyboardInterrupt) as error:
             stopped = isinstance(error, KeyboardInterrupt)
             lines = ["Stopped."] if stopped else f"Error: {error}".split("\n")
@@ -102,4 +108,6 @@ def main() -> None:
     # Importing torch makes a million lasting objects. Searching them for garbage again and again
     # would take a second of every command.
     gc.set_threshold(200_000)
+    # So would the last search, at exit. With torch it must stay, or Triton reports leaks.
+    atexit.register(lambda: "torch" in sys.modules or gc.freeze())
     app()

@@ -25,11 +25,13 @@ from hrn.images.preprocessing import TRANSFORMS
 from hrn.inference import exported
 from hrn.inference.assessment import REPORTED_ACCURACIES
 from hrn.inference.decisions import thresholds_for
+from hrn.inference.exported_file import OPENING, checksum
 from hrn.models.model import Model
 from hrn.progress import log, task
 
 MOST_BYTES = 2_000_000_000
 """Of weights. Protocol Buffers end at 2 GiB."""
+_ALIGNMENT = 64
 _SHARED_BYTES = 1024
 """Smaller tensors stay in their stage, where the runtime needs some to infer shapes."""
 
@@ -52,10 +54,10 @@ def export(model: Model, out: Path) -> None:
         about = _description(model, _Weights(whole))
         for name, value in _public_metadata(model).items():
             whole.metadata_props.add(key=name, value=json.dumps(value))
-        whole.metadata_props.add(key="hrn", value=f'{exported.OPENING}00000000", {about[1:]}')
+        whole.metadata_props.add(key="hrn", value=f'{OPENING}00000000", {about[1:]}')
         content = bytearray(whole.SerializeToString())
-        start = content.rfind(exported.OPENING.encode()) + len(exported.OPENING)
-        content[start : start + 8] = exported.checksum(content, start)
+        start = content.rfind(OPENING.encode()) + len(OPENING)
+        content[start : start + 8] = checksum(content, start)
         file.write(content)
     if views.second_look:
         log.info(
@@ -169,11 +171,16 @@ class _Weights:
     """Where the main graph's tensors lie in the file. Metadata comes after them, and moves none."""
 
     def __init__(self, whole: Any) -> None:
-        content, start = whole.SerializeToString(), 0
-        self._starts = {}
-        for tensor in whole.graph.initializer:
-            if len(data := tensor.raw_data) >= _SHARED_BYTES:
-                self._starts[digest(data)] = start = content.index(data, start)
+        """The runtime copies a tensor that is not aligned, so each one's comment pads the next."""
+        tensors = [one for one in whole.graph.initializer if len(one.raw_data) >= _SHARED_BYTES]
+        for tensor in tensors:
+            tensor.doc_string = " "
+        moved = 0
+        for before, start in zip(tensors, _starts(whole, tensors)[1:], strict=False):
+            before.doc_string += " " * (padding := -(start + moved) % _ALIGNMENT)
+            moved += padding
+        digests = (digest(tensor.raw_data) for tensor in tensors)
+        self._starts = dict(zip(digests, _starts(whole, tensors), strict=True))
 
     def shared(self, stage: Any) -> str:
         """`stage` in base64, with references in place of the tensors that the file has."""
@@ -184,3 +191,11 @@ class _Weights:
                 set_external_data(tensor, exported.THIS_FILE, start, len(data))
                 tensor.ClearField("raw_data")
         return base64.b64encode(stage.SerializeToString()).decode()
+
+
+def _starts(whole: Any, tensors: list[Any]) -> list[int]:
+    content, end, starts = whole.SerializeToString(), 0, []
+    for tensor in tensors:
+        starts.append(content.index(data := tensor.raw_data, end))
+        end = starts[-1] + len(data)
+    return starts

@@ -8,7 +8,6 @@ are stored as references into the file.
 import base64
 import json
 import os
-import zlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -23,24 +22,25 @@ from hrn.encoders.encoder import Encoder, Extraction, Schedule, Views
 from hrn.errors import HrnError
 from hrn.images.digests import digest
 from hrn.images.preprocessing import TRANSFORMS, View
+from hrn.inference.exported_file import Content, damaged
 from hrn.inference.predictor import Predictor
 from hrn.taxonomy import Taxonomy
 
 VERSION = 1
-OPENING = '{"format": "hrn-onnx", "checksum": "'
-"""How the last metadata entry begins. Eight hexadecimal digits follow."""
 THIS_FILE = "this file"
 """The location in a stage's references to its weights."""
 
 _BATCH_PIXELS = 200_000
 _MOST_WORKERS = 8
 _LARGEST_SIDE = 4096
-
-
-def checksum(content: bytes | bytearray, start: int) -> bytes:
-    """The CRC-32 of all but the eight digits at `start`, as those digits."""
-    whole = memoryview(content)
-    return b"%08x" % zlib.crc32(whole[start + 8 :], zlib.crc32(whole[:start]))
+_SESSION = {
+    # Idle threads leave their cores to the workers that decode and run other batches.
+    "intra_op.allow_spinning": "0",
+    "model_external_initializers_file_folder_path": os.devnull,
+    # All stages use the one copy of the weights, which halves the memory and the time to start.
+    "use_external_initializer_file_buffers_directly": "1",
+    "disable_prepacking": "1",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,35 +70,20 @@ class OnnxExtractor:
 class ExportedClassifier(Predictor):
     """What `hrn.load` returns for an `.onnx` file. Opening one reads that file alone."""
 
-    def __init__(self, path: Path, device: str | None = None) -> None:
-        if device not in (None, "cpu"):
-            raise HrnError(f"An exported model runs on the CPU. For {device}, give its run.")
-        if not path.is_file():
-            raise HrnError(f"There is no model at {path}. Write it with: hrn export --out {path}")
-        self.path, content = path, path.read_bytes()
-        if (start := content.rfind(OPENING.encode())) < 0:
-            raise HrnError(
-                f"{path} is cut short, or was not exported by hrn 0.3 or later. Copy it again, or "
-                "export it anew."
-            )
-        digits = start + len(OPENING)
+    def __init__(self, path: Path, content: Content) -> None:
+        self.path, self._digest = path, digest(content.description)
         try:
-            if content[digits : digits + 8] != checksum(content, digits):
-                raise ValueError("its checksum does not match")
-            self._digest = digest(content[start:])
-            self._assemble(json.loads(content[start:]), content)
+            self._assemble(json.loads(content.description), content.whole)
         except HrnError:
             raise
         except Exception as error:  # ONNX Runtime's errors have no other common base.
-            raise HrnError(
-                f"{path} is damaged or was changed ({error}). Copy it again, or export it anew."
-            ) from error
+            raise damaged(path, error) from error
         distributed.join()
 
     def __repr__(self) -> str:
         return f"ExportedClassifier({self.path}, {self.tree})"
 
-    def _assemble(self, about: dict[str, Any], content: bytes) -> None:
+    def _assemble(self, about: dict[str, Any], content: np.ndarray) -> None:
         if about["version"] > VERSION:
             raise HrnError(
                 f"{self.path} has format version {about['version']}, and this hrn reads up to "
@@ -142,7 +127,7 @@ def _cores() -> int:
     return (int(asked) if asked.isdecimal() else os.process_cpu_count()) or 1
 
 
-def _session(graph: str, content: bytes) -> Any:
+def _session(graph: str, content: np.ndarray) -> Any:
     try:
         import onnxruntime
     except ImportError:
@@ -150,11 +135,11 @@ def _session(graph: str, content: bytes) -> Any:
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = _cores(), 3
-    # Idle threads leave their cores to the workers that decode and run other batches.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", os.devnull
+    for name, value in _SESSION.items():
+        options.add_session_config_entry(f"session.{name}", value)
+    options.add_external_initializers_from_files_in_memory([THIS_FILE], [content], [len(content)])
+    session = onnxruntime.InferenceSession(
+        base64.b64decode(graph), options, ["CPUExecutionProvider"]
     )
-    buffer = np.frombuffer(content, np.uint8)
-    options.add_external_initializers_from_files_in_memory([THIS_FILE], [buffer], [len(buffer)])
-    return onnxruntime.InferenceSession(base64.b64decode(graph), options, ["CPUExecutionProvider"])
+    session.content = content  # It holds the session's weights, so it must live as long.
+    return session

@@ -21,6 +21,7 @@ import hrn
 from hrn.encoders.encoder import Views
 from hrn.images.photo import Photo
 from hrn.inference import export, exported
+from hrn.inference.exported_file import OPENING, read
 from hrn.web.server import Server
 from hrn.web.service import service_app
 
@@ -86,7 +87,9 @@ def test_the_file_holds_its_weights_once_and_no_path(elaborate):
     content = elaborate.file.read_bytes()
     block = elaborate.classifier.encoder.backbones[0].model.patch_embed.proj.weight
     assert content.count(block.detach().contiguous().numpy().tobytes()) == 1
-    assert len(content) - content.rfind(exported.OPENING.encode()) < len(content) / 2
+    last = elaborate.classifier.encoder.backbones[0].model.blocks[-1].mlp.fc2.weight
+    assert content.index(last.detach().T.contiguous().numpy().tobytes()) % 64 == 0
+    assert len(content) - content.rfind(OPENING.encode()) < len(content) / 2
     assert str(Path(hrn.__file__).parent).encode() not in content
 
 
@@ -164,8 +167,10 @@ for command in (
 ):
     app([*command.split(), *model], standalone_mode=False)
 hrn.web.service.service_app(hrn.load(model[1]))
+app(["train", "--data", "t.xlsx"])
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "This needs torch" in said.splitlines()[-1], said
     assert pd.read_csv("a.csv")["photos"].tolist() == [len(photos)]
     assert len(pd.read_parquet("a.parquet")["embedding"][0]) == elaborate.classifier.encoder.width
 
@@ -186,8 +191,9 @@ def test_a_changed_file_is_refused_and_a_loaded_one_stays(plain, photos):
 
 
 def test_a_stage_cannot_refer_to_another_file(plain):
-    Path("that file").write_bytes(content := plain.file.read_bytes())
-    graph = json.loads(content[content.rfind(exported.OPENING.encode()) :])["backbones"][0]["graph"]
+    shutil.copy(plain.file, "that file")
+    content, description = read(plain.file)
+    graph = json.loads(description)["backbones"][0]["graph"]
     other = base64.b64decode(graph).replace(exported.THIS_FILE.encode(), b"that file")
     exported._session(graph, content)
     with pytest.raises(Exception, match="that file"):
