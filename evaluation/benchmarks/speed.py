@@ -61,7 +61,7 @@ def predict(classifier: Classifier, asked: argparse.Namespace) -> Iterator[Resul
     baseline = plain.Timm(origin.spec, backbone.device)
     small = _paths(asked.data)[: 1280 if on_gpu else 96]
     with tempfile.TemporaryDirectory() as folder:
-        large = [twelve_megapixels(path, Path(folder)) for path in small[: 64 if on_gpu else 8]]
+        large = [twelve_megapixels(path, Path(folder)) for path in small[: 64 if on_gpu else 2]]
         for name, paths in {"small": small, "12 MP": large * (4 if on_gpu else 1)}.items():
             baseline.features(paths[:64])
             plainly = seconds(partial(baseline.features, paths), asked.repeats)

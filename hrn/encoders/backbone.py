@@ -236,7 +236,10 @@ def pretrained_backbone(name: str, size: int, drop_path: float = 0.0) -> Backbon
     try:
         with torch.no_grad():
             feature_map = model.eval().forward_features(torch.zeros(1, 3, size, size))
-            if not isinstance(feature_map, Tensor) or feature_map[0].numel() <= 2 * model.num_features:
+            if (
+                not isinstance(feature_map, Tensor)
+                or feature_map[0].numel() <= 2 * model.num_features
+            ):
                 raise HrnError(
                     f"'{name}' gives no single feature map, which heat maps need. Choose another "
                     "--backbone."

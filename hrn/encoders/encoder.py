@@ -93,6 +93,10 @@ class Encoder[E: Extractor]:
     cached: bool = True
     """False for weights that are still changing, whose features nobody will ask for again."""
 
+    def __str__(self) -> str:
+        sizes = " and ".join(str(backbone.view.size) for backbone in self.backbones)
+        return f"{sizes} px, {self.views}"
+
     @property
     def width(self) -> int:
         return sum(backbone.width for backbone in self.backbones)

@@ -11,6 +11,7 @@ from hrn.encoders.encoder import Encoder
 from hrn.taxonomy import Taxonomy, is_stand_in
 
 _ROWS_AT_ONCE = 16_384
+_DECOYS = ["thing", "object", "photo", "class 1", "species 23", "type b", "sample 456", "n0789"]
 
 
 class TextTower(NamedTuple):
@@ -39,8 +40,11 @@ class TextTower(NamedTuple):
         """[n, D] unit vectors of the nodes' names."""
         return clip.embed_texts(self.name, [prompt(tree, node) for node in nodes], device)
 
+    def decoys(self, device: torch.device) -> Tensor:
+        """[K, D] unit vectors of texts that describe no photo."""
+        return clip.embed_texts(self.name, _DECOYS, device)
+
 
 def prompt(tree: Taxonomy, node: int) -> str:
-    """A caption for a photo of `node`."""
-    names = [name for name in tree.paths[node] if not is_stand_in(name)]
-    return f"a photo of a {names[-1].replace('_', ' ')}."
+    """The bare name, which beats captions such as `a photo of a NAME` on birds and cars."""
+    return [name for name in tree.paths[node] if not is_stand_in(name)][-1].replace("_", " ")

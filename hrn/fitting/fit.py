@@ -105,7 +105,7 @@ def _out_of_fold(photos: HeadFitter, fold: Tensor) -> HeldOutOutputs:
 def _against_names(
     photos: HeadFitter, names: NamePrior, head: Head, prototypes: Tensor
 ) -> Calibration:
-    """With no label to hold out, a head is as sure as it agrees with the names. It promises nothing."""
+    """Without labels, a head is as sure as it agrees with the names, and promises nothing."""
     rows = torch.arange(0, len(photos.labels), len(photos.labels) // ENOUGH_HELD_OUT + 1)
     leaves = torch.from_numpy(photos.tree.leaves)[names.logits(rows).argmax(dim=1)]
     outputs = held_out_outputs(head, prototypes, photos.source[rows], leaves, rows.numpy())

@@ -24,7 +24,7 @@ def held_out_folds(
     photos = pd.DataFrame({"node": labels, "group": groups})[labels != ROOT]
     shuffled = photos.iloc[np.random.default_rng(seed).permutation(len(photos))]
     firsts = shuffled.drop_duplicates("group").sort_values("node", kind="stable")
-    # Big collections need no more than a sliver, which also bounds the memory that their outputs take.
+    # Big collections need only a sliver, which also bounds the memory that the outputs take.
     thinning = max(1, len(photos) // (4 * parts * ENOUGH_HELD_OUT))
     turns = np.where(tree.at_leaf(firsts["node"].to_numpy()), parts, coarse_parts) * thinning
     fold_of_group = pd.Series(np.arange(len(firsts)) % turns, index=firsts["group"])

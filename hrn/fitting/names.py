@@ -11,8 +11,6 @@ from hrn.taxonomy import ROOT, Taxonomy
 
 CLIP_INVERSE_TEMPERATURE = 100.0
 """About what contrastive models are trained with. It holds until labels say otherwise."""
-CENTRING = 0.5
-"""The share of a name's mean similarity that is taken for its bias, and not for its abundance."""
 BESIDE_FEATURES = 0.5
 """The prior and the features judge the same pixels, so the prior does not count in full."""
 
@@ -20,8 +18,9 @@ _INVERSE_TEMPERATURES = torch.linspace(0, 2 * CLIP_INVERSE_TEMPERATURE, 41)
 _PRIOR_SPREAD = 50.0
 _MOST_LABELS = 1000
 _ROWS_AT_ONCE = 1024
-_SEEDED_SHARE = 0.5
-_LEAST_SEED_CHANCE = 0.3
+_SEEDED_SHARE = 0.25
+_LEAST_SEED_CHANCE = 0.1
+_LEAST_LEAD = 0.02
 
 
 class NamePrior(NamedTuple):
@@ -31,15 +30,27 @@ class NamePrior(NamedTuple):
     """[P, D] unit vectors."""
     texts: Tensor
     """[C, D] unit vectors of the leaves' names, in the same space."""
-    bias: Tensor
-    """[C] taken from each cosine."""
     inverse_temperature: float
     """0 for names that say nothing."""
 
     @classmethod
-    def fit(cls, tree: Taxonomy, images: Tensor, texts: Tensor, labels: Tensor) -> Self:
-        """Find the temperature under which `labels` [P], nodes or `ROOT`, are likeliest."""
-        plain = cls(images, texts, CENTRING * texts @ images.mean(dim=0).float(), 1)
+    def fit(
+        cls,
+        tree: Taxonomy,
+        images: Tensor,
+        texts: Tensor,
+        labels: Tensor,
+        decoys: Tensor | None = None,
+    ) -> Self:
+        """Find the temperature under which `labels` [P], nodes or `ROOT`, are likeliest.
+
+        Names that fit the photos no better than the texts `decoys` [K, D] must earn their weight.
+        """
+        plain, expected = cls(images, texts, 1), CLIP_INVERSE_TEMPERATURE
+        if decoys is not None:
+            some = images[:: len(images) // _MOST_LABELS + 1].float()
+            lead = (some @ texts.T).amax(dim=1) - (some @ decoys.T).amax(dim=1)
+            expected *= bool(lead.median() > _LEAST_LEAD)
         rows = np.random.default_rng(0).permutation(np.flatnonzero(labels != ROOT))
         nodes = labels.numpy()[rows := rows[:_MOST_LABELS], None]
         # Each label is a choice among its siblings, as the prior's will be.
@@ -53,9 +64,7 @@ class NamePrior(NamedTuple):
             own, among = (
                 (scale * cosines).where(m, -torch.inf).logsumexp(1) for m in (right, rivals)
             )
-            return (own - among).sum() - (
-                (scale - CLIP_INVERSE_TEMPERATURE) / _PRIOR_SPREAD
-            ) ** 2 / 2
+            return (own - among).sum() - ((scale - expected) / _PRIOR_SPREAD) ** 2 / 2
 
         best = max(_INVERSE_TEMPERATURES, key=log_posterior)
         return plain._replace(inverse_temperature=float(best))
@@ -63,7 +72,7 @@ class NamePrior(NamedTuple):
     def logits(self, rows: Tensor, columns: Tensor | slice = slice(None)) -> Tensor:
         """[n, c] for the photos at `rows` and the leaves at `columns`."""
         cosines = self.images[rows].float() @ self.texts[columns].T
-        return self.inverse_temperature * (cosines - self.bias[columns])
+        return self.inverse_temperature * cosines
 
     def beside_features(self, rows: Tensor, columns: Tensor) -> Tensor:
         """`logits`, to be added to those from the same photos' features."""

@@ -88,7 +88,7 @@ def head_fitter(
     infers = config.self_training and not tree.at_leaf(photos.nodes).all()
     if infers and names is None and (tower := TextTower.of(encoder, config.backbone)):
         texts = tower.nodes(tree, tree.leaves.tolist(), device)
-        names = NamePrior.fit(tree, tower.photos(features), texts, labels)
+        names = NamePrior.fit(tree, tower.photos(features), texts, labels, tower.decoys(device))
     if tree.at_leaf(photos.nodes).sum() < 2 and not (names and names.inverse_temperature):
         raise HrnError(
             "Fewer than two training photos have a leaf label, and the leaves' names do not "

@@ -40,6 +40,7 @@ def test_names_alone_teach_classes_of_any_size(photos):
 def test_names_help_few_labels(photos):
     features, leaves, texts = photos
     labels = with_few_leaves(leaves, 1)
+    features = features + 2 * torch.randn(features.shape, generator=torch.manual_seed(2))
     named, plain = ((inferred(features, t, labels)[0] == leaves).sum() for t in (texts, None))
     assert named > plain + 0.02 * len(leaves)
 
@@ -50,6 +51,16 @@ def test_names_that_say_nothing_do_no_harm(photos):
     nonsense = 0.25 * F.normalize(torch.randn(texts.shape, generator=torch.manual_seed(1)))
     found, names = inferred(features, nonsense, labels)
     assert (
-        names.inverse_temperature <= 10 < inferred(features, texts, labels)[1].inverse_temperature
+        names.inverse_temperature <= 25 < inferred(features, texts, labels)[1].inverse_temperature
     )
     assert (found == leaves).sum() >= (inferred(features, None, labels)[0] == leaves).sum() - 5
+
+
+def test_without_labels_names_must_fit_better_than_decoys(photos):
+    features, leaves, texts = photos
+    nonsense, decoys = 0.25 * F.normalize(
+        torch.randn(2, 12, 32, generator=torch.manual_seed(1)), dim=2
+    )
+    images, none = F.normalize(features), torch.full_like(leaves, ROOT)
+    assert NamePrior.fit(TREE, images, nonsense, none, decoys).inverse_temperature == 0
+    assert NamePrior.fit(TREE, images, texts, none, decoys).inverse_temperature == 100

@@ -1,16 +1,21 @@
 import numpy as np
 import pytest
+from scipy.stats import binom
 
 from hrn import HrnError
-from hrn.inference.decisions import HeldOutPaths, Thresholds, answers
+from hrn.inference.decisions import Thresholds, answers, shortfall, thresholds_for
 from hrn.metrics.paths import Paths
 from hrn.taxonomy import ROOT
 
 
-def calibrated_trials(count, seed, overconfidence=0.0):
+def held_out(count, seed, overconfidence=0.0):
     rng = np.random.default_rng(seed)
     scores = np.cumprod([rng.beta(30, 0.2, count), rng.beta(3, 0.6, count)], axis=0).T
-    return HeldOutPaths(scores, rng.random((count, 1)) < scores - overconfidence * (1 - scores))
+    return {
+        "held_out_scores": scores,
+        "held_out_right": rng.random((count, 1)) < scores - overconfidence * (1 - scores),
+        "held_out_observations": np.arange(count),
+    }
 
 
 def test_the_answer_is_the_deepest_sure_node():
@@ -20,27 +25,41 @@ def test_the_answer_is_the_deepest_sure_node():
 
 
 @pytest.mark.parametrize("accuracy", [0.9, 0.95, 0.99])
-@pytest.mark.parametrize("overconfidence", [0, 0.4])
-def test_new_photos_are_answered_as_accurately_as_asked(accuracy, overconfidence):
-    thresholds = calibrated_trials(700, 0, overconfidence).thresholds(accuracy)
-    new = calibrated_trials(20_000, 1, overconfidence)
-    levels = answers(Paths(np.tile([0, 1], (20_000, 1)), new.scores), thresholds)
-    given = np.flatnonzero(levels != ROOT)
-    assert new.right[given, levels[given]].mean() > accuracy - 0.02
-    assert (levels == 1).mean() > 0.25 and len(given) > 0.95 * 20_000
+@pytest.mark.parametrize(("count", "overconfidence"), [(100, 0.4), (700, 0), (700, 0.4)])
+def test_new_photos_are_answered_at_least_as_accurately_as_asked(accuracy, count, overconfidence):
+    new, achieved = held_out(20_000, 9, overconfidence), []
+    for seed in range(5):
+        thresholds = thresholds_for(held_out(count, seed, overconfidence), accuracy)
+        levels = answers(Paths(np.tile([0, 1], (20_000, 1)), new["held_out_scores"]), thresholds)
+        given = np.flatnonzero(levels != ROOT)
+        achieved.append(new["held_out_right"][given, levels[given]].mean())
+        assert (levels == 1).any()
+    assert np.mean(achieved) >= accuracy and min(achieved) > accuracy - 0.02
 
 
-def test_trials_that_go_badly_raise_the_bar():
-    good, bad = (calibrated_trials(700, 0, doubt).thresholds(0.9) for doubt in (0, 2))
+@pytest.mark.parametrize("count", [44, 45, 100, 300])
+@pytest.mark.parametrize("mistakes", [0, 1, 2, 9, 10])
+def test_the_promise_is_a_binomial_bound(count, mistakes):
+    state = {
+        "held_out_scores": np.ones((count, 1)),
+        "held_out_right": np.arange(count)[:, None] >= mistakes,
+        "held_out_observations": np.arange(count),
+    }
+    assert (shortfall(state, 0.95) == "") == (binom.cdf(mistakes, count, 0.05) <= 0.1)
+
+
+def test_mistakes_on_held_out_photos_raise_the_bar():
+    good, bad = (thresholds_for(held_out(700, 0, doubt), 0.9) for doubt in (0, 2))
     assert bad.deeper > good.deeper
 
 
-def test_too_few_trials_make_every_answer_as_sure_as_asked():
-    assert calibrated_trials(10, 0).thresholds(0.95) == (0.95, 0.95)
-    assert calibrated_trials(700, 0).thresholds(0.95).deeper < 0.95
+def test_too_few_labels_make_answers_cautious_and_say_what_would_help():
+    assert thresholds_for(held_out(10, 0), 0.95).deeper >= 0.95
+    assert "at least 45 observations" in shortfall(held_out(10, 0), 0.95)
+    assert thresholds_for(held_out(700, 0), 0.95).deeper < 0.95
 
 
 @pytest.mark.parametrize("accuracy", [95, 1, 0, float("nan")])
 def test_accuracy_is_a_share(accuracy):
     with pytest.raises(HrnError, match="between 0 and 1"):
-        calibrated_trials(100, 0).thresholds(accuracy)
+        thresholds_for(held_out(100, 0), accuracy)

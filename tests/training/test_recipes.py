@@ -6,7 +6,6 @@ import torch
 
 import hrn
 from hrn import devices
-from hrn.config import BASE_VIT, SMALL_VIT
 from hrn.encoders.backbone import pretrained_backbone
 from hrn.fitting.loop import rate_factor
 from hrn.models.methods.hrn import HRN
@@ -82,10 +81,10 @@ def test_the_papers_rates_change_once_an_epoch():
 
 def test_auto_follows_the_device(monkeypatch):
     config, _ = resolve(device="cpu")
-    assert (config.recipe, config.backbone) == ("frozen", SMALL_VIT)
+    assert (config.recipe, config.backbone) == ("frozen", "auto")
     monkeypatch.setattr(devices, "can_finetune", lambda device: True)
     config, _ = resolve(device="cpu")
-    assert (config.recipe, config.backbone) == ("finetune", BASE_VIT)
+    assert (config.recipe, config.backbone) == ("auto", "auto") and config.tunes_backbone
 
 
 def test_all_bad_settings_are_named_at_once():
