@@ -24,7 +24,7 @@ from hrn.images.digests import digest
 from hrn.images.preprocessing import TRANSFORMS
 from hrn.inference import exported
 from hrn.inference.assessment import REPORTED_ACCURACIES
-from hrn.inference.decisions import thresholds_for
+from hrn.inference.decisions import DEFAULT_ACCURACY, shortfall, thresholds_for
 from hrn.inference.exported_file import OPENING, checksum
 from hrn.models.model import Model
 from hrn.progress import log, task
@@ -94,13 +94,15 @@ def _description(model: Model, weights: "_Weights") -> str:
         return model.probabilities(features), model.head.neck(features).clone()
 
     head = _graph(model, classify, "features", (encoder.width,), ["probabilities", "whitened"])
-    np.savez_compressed(held_out := BytesIO(), **model.calibration.held_out())  # type: ignore[arg-type]
+    state, wish = model.calibration.held_out(), DEFAULT_ACCURACY
+    np.savez_compressed(held_out := BytesIO(), **state)  # type: ignore[arg-type]
     about = {
         "version": exported.VERSION,
         "tree": model.tree.to_dict(),
         "views": asdict(encoder.views),
         "scales": list(encoder.scales),
         "held_out": base64.b64encode(held_out.getvalue()).decode(),
+        "rules": [[wish, thresholds_for(state, wish), shortfall(state, wish)]],
         "head": weights.shared(head),
         "backbones": [
             stage(backbone, lambda one, pixels: one.pool(one(pixels)), "features")

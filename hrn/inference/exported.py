@@ -22,6 +22,7 @@ from hrn.encoders.encoder import Encoder, Extraction, Schedule, Views
 from hrn.errors import HrnError
 from hrn.images.digests import digest
 from hrn.images.preprocessing import TRANSFORMS, View
+from hrn.inference.decisions import Thresholds
 from hrn.inference.exported_file import Content, damaged
 from hrn.inference.predictor import Predictor
 from hrn.taxonomy import Taxonomy
@@ -94,6 +95,8 @@ class ExportedClassifier(Predictor):
         self.tree, views = Taxonomy(**about["tree"]), Views(**about["views"])
         with np.load(BytesIO(base64.b64decode(about["held_out"]))) as arrays:
             self.held_out = dict(arrays)
+        for accuracy, thresholds, warning in about["rules"]:
+            self.rules[accuracy] = Thresholds(*thresholds), warning
 
         def extractor(stage: dict[str, Any], glance: OnnxExtractor | None = None) -> OnnxExtractor:
             view, key = View(**stage["view"]), self._digest + digest(stage["graph"].encode())

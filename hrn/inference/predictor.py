@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from itertools import batched, chain, islice, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
@@ -19,7 +20,14 @@ from hrn.files import user_path
 from hrn.images.digests import digest, stamp
 from hrn.images.photo import Photo
 from hrn.inference.answers import Ranking, with_samples
-from hrn.inference.decisions import DEFAULT_ACCURACY, ShiftWatch, State, shortfall, thresholds_for
+from hrn.inference.decisions import (
+    DEFAULT_ACCURACY,
+    ShiftWatch,
+    State,
+    Thresholds,
+    shortfall,
+    thresholds_for,
+)
 from hrn.progress import log
 from hrn.taxonomy import Taxonomy
 
@@ -76,6 +84,21 @@ class Predictor(ABC):
     def running(self) -> AbstractContextManager[None]:
         """Surrounds all work, to turn the runtime's failures into advice."""
         return nullcontext()
+
+    @cached_property
+    def rules(self) -> dict[float, tuple[Thresholds, str]]:
+        """By accuracy, the thresholds and their warning. Finding them takes a search."""
+        return {}
+
+    def thresholds(self, accuracy: float) -> Thresholds:
+        """Those for `accuracy`, with a warning if the held-out labels cannot support it."""
+        if accuracy not in self.rules:
+            state = self.held_out
+            self.rules[accuracy] = thresholds_for(state, accuracy), shortfall(state, accuracy)
+        thresholds, warning = self.rules[accuracy]
+        if warning:
+            log.warning(warning)
+        return thresholds
 
     def predict(
         self,
@@ -168,9 +191,7 @@ class Predictor(ABC):
     ) -> Iterator[pd.DataFrame]:
         if per not in ("photo", "observation"):
             raise unknown("--per", per, ["photo", "observation"])
-        thresholds, allowed, pool = thresholds_for(self.held_out, accuracy), None, None
-        if warning := shortfall(self.held_out, accuracy):
-            log.warning(warning)
+        thresholds, allowed, pool = self.thresholds(accuracy), None, None
         if only is not None:
             from hrn.inference.checklist import allowed_nodes
 

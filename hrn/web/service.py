@@ -24,7 +24,7 @@ from hrn.errors import HrnError, printable
 from hrn.images.photo import Photo
 from hrn.inference.answers import Ranking, records
 from hrn.inference.checklist import Names, allowed_nodes
-from hrn.inference.decisions import DEFAULT_ACCURACY, shortfall, thresholds_for
+from hrn.inference.decisions import DEFAULT_ACCURACY, thresholds_for
 from hrn.inference.loading import load
 from hrn.inference.observations import Pooling, with_observations
 from hrn.inference.predictor import Predictor, Scored
@@ -120,9 +120,7 @@ def service_app(
         raise HrnError("A token travels in a header. Use ASCII letters, digits and punctuation.")
     tree, metrics = predictor.tree, Metrics()
     thresholds = lru_cache(64)(partial(thresholds_for, predictor.held_out))
-    thresholds(accuracy)
-    if warning := shortfall(predictor.held_out, accuracy):
-        log.warning(warning)
+    predictor.thresholds(accuracy)
     allowed = None if only is None else allowed_nodes(tree, only)
     worker, pool = Worker(predictor, metrics), Pooling(tree)
     bearer = [Depends(HTTPBearer(auto_error=False))] if token else []  # `Admission` checks it
