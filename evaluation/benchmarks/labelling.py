@@ -126,7 +126,8 @@ def actions(expert: Expert) -> Iterator[Row]:
     labeller, truth, spent = expert.start(), expert.truth, 0
     while (views := labeller.update()).is_open.any():
         groups = page(views.confirm(np.zeros(len(truth), bool)), SCREEN)
-        screen, names = [], 0
+        screen: list[tuple[int, Any]] = []
+        names = 0
         for _, node, rows in groups:
             rows = rows[: SCREEN - len(screen)].tolist()
             proposal = None if node == ROOT else views.state.tree.paths[node]

@@ -60,7 +60,7 @@ def while_encoding(page: Page, photos: Path, taxonomy: Path) -> dict[str, list[f
     command = [sys.executable, "-m", "hrn_cli", "label", photos, "--taxonomy", taxonomy]
     command += ["--out", photos.parent / "first.csv", "--no-browser"]
     start = perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as child:
         try:
             assert child.stdout is not None
             page.goto(child.stdout.readline())

@@ -201,7 +201,7 @@ def open_job(
     """Read the input, and find or start its journal. A job remembers how it was begun."""
     if out is not None and user_path(out).suffix.lower() != ".csv":
         raise HrnError(f"--out is a table, so its name ends in .csv, unlike {out}.")
-    begun = {
+    begun: dict[str, Any] = {
         "data": None if isinstance(data, pd.DataFrame) else str(user_path(data).absolute()),
         "taxonomy": None if taxonomy is None else read_taxonomy(taxonomy, levels).to_dict(),
         "levels": parse_levels(levels) or None,

@@ -1,6 +1,6 @@
 """`hrn.labeller`: ask for the labels that teach the most, and keep the answers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from threading import Lock
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -229,7 +229,9 @@ class Labeller:
                 return old[:-1] if new is None else (*new, *path[len(old) :])
 
             answers = {}
-            for row in np.flatnonzero(state.tree.contains(state.tree.index(old), state.labels)):
+            for row in np.flatnonzero(
+                state.tree.contains(np.array(state.tree.index(old)), state.labels)
+            ):
                 before = state.answers[row]
                 label = moved(state.tree.paths[state.labels[row]])
                 source = before.source if new else PERSON if label else ""
@@ -254,7 +256,7 @@ class Labeller:
 
         return self.journal.commit(change), [rows[p] for p in inverse.answers if p in rows]
 
-    def embed(self) -> Iterator[int]:
+    def embed(self) -> Generator[int]:
         """Compute the features that are missing, yielding the row of each photo as it is done."""
         from hrn.encoders.names import TextTower
         from hrn.encoders.pretrained import pretrained_encoder, spelled_out
@@ -432,12 +434,14 @@ def _spelled(state: State, path: NodePath, create: bool) -> NodePath:
     """`path` as the tree spells it, as far as it is there."""
     enforce("levels", len(path), "The tree")
     tree = state.tree
-    known = next(n for n in range(len(path), -1, -1) if tree.index(path[:n]) is not None)
+    ancestors = (tree.index(path[:depth]) for depth in range(len(path), -1, -1))
+    deepest = next(node for node in ancestors if node is not None)
+    start = () if deepest == ROOT else tree.paths[deepest]
+    known = len(start)
     if not path or (known < len(path) and not create):
         raise ConflictError(
             f"'{SEPARATOR.join(path)}' is not in the tree. Was it edited meanwhile?"
         )
-    start = tree.paths[tree.index(path[:known])] if known else ()
     if start == NOT_A_SUBJECT and known < len(path):
         raise HrnError("'not a subject' can have nothing under it.")
     return (*start, *map(_tidy, path[known:]))

@@ -19,11 +19,10 @@ from torch.nn import functional as F
 from hrn.devices import as_pixels
 from hrn.encoders.encoder import Encoder
 from hrn.encoders.names import TextTower
-from hrn.fitting.names import CENTRING, CLIP_INVERSE_TEMPERATURE
 from hrn.fitting.whitening import PCA, Whitening
 from hrn.images.photo import Photo
 from hrn.images.preprocessing import View
-from hrn.labelling.journal import CHECKED, NOT_A_SUBJECT, State
+from hrn.labelling.journal import CHECKED, State
 from hrn.labelling.predictions import (
     CANDIDATES,
     LEAST_DOUBT,
@@ -33,31 +32,31 @@ from hrn.labelling.predictions import (
     Evaluation,
     Predictions,
 )
+from hrn.labelling.zero_shot import Names, unseen_share
 from hrn.metrics.intervals import rates
 from hrn.taxonomy import ROOT, Taxonomy
 
 WIDTH = 192
+POWER = 0.15
+"""Each principal axis is divided by its variance to this power. At 0.5 that would whiten them."""
 POOL = 8192
 NEIGHBOURS = 40
 ROUNDS = 2
 SHRINKAGE = 0.3
 TEMPERATURE = 0.04
 PSEUDO_LABEL_WEIGHT = 0.2
-ROOM = 2
 NAME_WEIGHT = 0.5
-LEAST_NAME_CHANCE = 0.5
 KNOWN = np.array([-0.4, 0.2, 4.7, -1.9, 1.0, -2.8, 2.1, 0.9, -0.5])
-"""Weights on `_evidence`, for the log-odds that a photo's class has a label."""
+"""Weights on `_evidence`, for the log-odds that a photo's class is among the model's."""
 RIGHT = np.array([-3.5, 1.9, 1.6, -0.8, 0.4, 0.9, 0.8, -0.5, 0.0])
-"""The same for the first candidate being right, given that the class has a label."""
+"""The same for the first candidate being right, given that. Both are logistic regressions on
+training photos of CUB-50, Cars-98 and Plankton. The spot checks correct their bias."""
 LEAST_GAIN = 0.02
 """Labels have stopped helping when doubling them was worth less accuracy than this."""
-POWER = 0.15
 
 _ROWS_AT_ONCE = 512
 _MOST_FOR_COVERAGE = 2048
 _MOST_FOR_GAIN = 1000
-_MOST_FOR_NAMES = 200
 
 
 def build_embedding(
@@ -103,62 +102,6 @@ def build_embedding(
     )
 
 
-class Names(NamedTuple):
-    """What the names of a tree's leaves say about photos."""
-
-    weights: Tensor
-    """[leaves, D + 1] from a point to zero-shot logits. The last column is the bias."""
-    accuracy: float
-    """How often the likeliest name agrees with a label, by Laplace's rule of succession."""
-
-    @classmethod
-    def fit(
-        cls, tree: Taxonomy, texts: np.ndarray | None, labels: np.ndarray, embedding: Embedding
-    ) -> "Names | None":
-        """From the leaves' `texts` [leaves, J], at the temperature that fits the `labels` [P]."""
-        if texts is None or embedding.to_texts is None:
-            return None
-        weights = torch.from_numpy(texts @ embedding.to_texts.T)
-        plain = cls(weights, 0)
-        middle = embedding.points[embedding.pool].mean(axis=0, keepdims=True)
-        weights[:, -1] -= CENTRING * plain.logits(torch.from_numpy(middle))[0]
-        rows = np.flatnonzero((labels != ROOT) & (labels != tree.index(NOT_A_SUBJECT)))
-        rows = rows[:: len(rows) // _MOST_FOR_NAMES + 1]
-        cosines = plain.logits(torch.from_numpy(embedding.points[rows]))
-        best = tree.leaves[cosines.argmax(dim=1).numpy()]
-        right = tree.contains(labels[rows], best)
-        under = torch.from_numpy(tree.contains(labels[rows, None], tree.leaves))
-
-        def log_posterior(scale: float) -> float:
-            likelihoods = ((scale * cosines).softmax(dim=1) * under).sum(dim=1) + 1e-3 / len(texts)
-            return float(likelihoods.log().sum()) - 2 * (scale / CLIP_INVERSE_TEMPERATURE - 1) ** 2
-
-        scale = max(np.linspace(0, 1.5 * CLIP_INVERSE_TEMPERATURE, 7).tolist(), key=log_posterior)
-        accuracy = (right.sum() + 1) / (len(rows) + 2)
-        return cls(scale * weights, accuracy) if scale else None
-
-    def logits(self, points: Tensor) -> Tensor:
-        """[B, leaves]"""
-        return F.linear(points, self.weights[:, :-1], self.weights[:, -1])
-
-    def seeds(
-        self, tree: Taxonomy, labels: np.ndarray, embedding: Embedding, rows: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """[B] twice: a pseudo-label for each photo at `rows`, and its weight, which may be 0."""
-        logits = self.logits(torch.from_numpy(embedding.points[rows]))
-        chance, best = (part.numpy() for part in logits.softmax(dim=1).max(dim=1))
-        leaves = tree.leaves[best]
-        sure = (chance >= LEAST_NAME_CHANCE) & tree.contains(labels[rows], leaves)
-        sure &= leaves != tree.index(NOT_A_SUBJECT)
-        # A checklist names many leaves that no photo shows. Of those without a label, the
-        # commonest are believed, as far as the labels leave room for them.
-        new, sizes = np.unique(leaves[sure & ~np.isin(leaves, labels)], return_counts=True)
-        order = np.argsort(-sizes, kind="stable")
-        room = ROOM * _unseen(np.bincount(labels[tree.at_leaf(labels)])) * len(embedding.pool)
-        sure &= ~np.isin(leaves, new[order[sizes[order].cumsum() > room]])
-        return leaves, PSEUDO_LABEL_WEIGHT * self.accuracy * chance * sure
-
-
 class PrototypeClassifier(NamedTuple):
     """C classes in an embedding of D dimensions."""
 
@@ -192,11 +135,10 @@ def fit(
     targets, weights = labels.copy(), (labels != ROOT).astype(np.float32)
     if names:
         named = pool[~tree.at_leaf(labels[pool])]
-        leaves, seeded = names.seeds(tree, labels, embedding, named)
-        targets[named[seeded > 0]], weights[named[seeded > 0]] = (
-            leaves[seeded > 0],
-            seeded[seeded > 0],
-        )
+        leaves, confidence = names.seeds(tree, labels, embedding, named)
+        seeded = confidence > 0
+        targets[named[seeded]] = leaves[seeded]
+        weights[named[seeded]] = PSEUDO_LABEL_WEIGHT * confidence[seeded]
     used = np.unique(targets[targets != ROOT])
     if not len(nodes := np.setdiff1d(used, tree.ancestors[tree.parent[used]])):
         return None
@@ -206,11 +148,13 @@ def fit(
     rows = np.union1d(np.flatnonzero(np.isin(labels, nodes)), pool)
     given = np.isin(labels[rows], nodes)
     points, free = torch.from_numpy(embedding.points[rows]), rows[~given]
-    columns = torch.from_numpy(np.searchsorted(nodes, targets[rows]).clip(max=len(nodes) - 1))
+    columns = np.searchsorted(nodes, targets[rows]).clip(max=len(nodes) - 1)
     counts = np.bincount(columns[given], minlength=len(nodes))
-    shares = torch.from_numpy((weights * np.isin(targets, nodes))[rows])
+    weights = (weights * np.isin(targets, nodes))[rows]
     for round_number in range(ROUNDS + 1):
-        whitening = Whitening.fit(points, columns, shares, len(nodes), SHRINKAGE)
+        whitening = Whitening.fit(
+            points, torch.from_numpy(columns), torch.from_numpy(weights), len(nodes), SHRINKAGE
+        )
         if round_number == 0:
             centres = F.normalize(whitening.means)
         sums = whitening.counts[:, None] * whitening.means @ whitening.whitener
@@ -218,11 +162,8 @@ def fit(
         if round_number == ROUNDS or not len(free):
             break
         best, _ = _rank(model, tree, embedding.points[free], labels[free])
-        confidence = _confidence(
-            _evidence(model, embedding.points[free], embedding.density[free], best)
-        )
-        columns[~given] = torch.from_numpy(best.columns[:, 0].clip(0))
-        shares[~given] = torch.from_numpy(PSEUDO_LABEL_WEIGHT * confidence).float()
+        columns[~given] = best.columns[:, 0].clip(0)
+        weights[~given] = PSEUDO_LABEL_WEIGHT * _confidence(_evidence(model, embedding, free, best))
     return model
 
 
@@ -266,27 +207,22 @@ def _rank(
 
 
 def _evidence(
-    model: PrototypeClassifier, points: np.ndarray, density: np.ndarray, ranking: Ranking
+    model: PrototypeClassifier, embedding: Embedding, rows: np.ndarray, ranking: Ranking
 ) -> np.ndarray:
-    """[B, 9] what speaks for the first class in the `ranking` of `points` [B, D].
+    """[B, 9] what speaks for the first class in the `ranking` of the photos at `rows`.
 
     A softmax alone would be sure of photos whose class has no label yet. Those lie much nearer
     to their unlabelled neighbours than to the labelled photos of any class.
     """
     best, counts = ranking.columns[:, 0], model.label_counts
     margin = np.log1p((ranking.logits[:, 0].clip(-1e4) - ranking.logits[:, 1]).clip(0, 20))
-    similarity = np.einsum("bd,bd->b", points, model.centres.numpy()[best])
-    distance = np.log((1.01 - similarity) / (1.01 - density))
+    similarity = np.einsum("bd,bd->b", embedding.points[rows], model.centres.numpy()[best])
+    distance = np.log((1.01 - similarity) / (1.01 - embedding.density[rows]))
     support = np.log(counts[best].clip(1, 20))
-    unseen = _unseen(counts)
+    unseen = unseen_share(counts)
     trust, unlabelled = model.names.accuracy if model.names else 0, counts[best] == 0
     terms = 1, margin, similarity, distance, support, unseen, trust, unlabelled, trust * unlabelled
     return np.stack(np.broadcast_arrays(*terms), axis=1)
-
-
-def _unseen(label_counts: np.ndarray) -> float:
-    """Good and Turing's estimate of the share of photos whose class has no label."""
-    return ((label_counts == 1).sum() + 1) / (label_counts.sum() + 1)
 
 
 def _confidence(evidence: np.ndarray, bias: float = 0) -> np.ndarray:
@@ -327,7 +263,7 @@ def predict(
     checks = _scorable(model, state, embedding, checks)
     guesses, evidence = _guess(model, tree, embedding, checks)
     bias = _bias(evidence, guesses == state.labels[checks])
-    evidence = _evidence(model, embedding.points[rows], embedding.density[rows], best)
+    evidence = _evidence(model, embedding, rows, best)
     found = best.columns >= 0
     first = _confidence(evidence, bias) * np.where(deepen[:, 0], 1, expit(result.doubt[rows] / 2))
     known = expit(evidence @ KNOWN + bias)
@@ -355,9 +291,7 @@ def _guess(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The likeliest class of each photo at `rows`, whatever its label, and the evidence for it."""
     best, _ = _rank(model, tree, embedding.points[rows], np.full(len(rows), ROOT))
-    return model.nodes[best.columns[:, 0]], _evidence(
-        model, embedding.points[rows], embedding.density[rows], best
-    )
+    return model.nodes[best.columns[:, 0]], _evidence(model, embedding, rows, best)
 
 
 def classify(predictions: Predictions, features: np.ndarray) -> np.ndarray:

@@ -64,7 +64,8 @@ class Views:
         nodes[self._is_stale & (state.labels != ROOT)] = ROOT
         for row, answer in enumerate(state.answers):
             if answer.rejected:
-                out = np.isin(nodes[row], [tree.index(path) for path in answer.rejected])
+                rejected = {tree.index(path) for path in answer.rejected}
+                out = np.array([node in rejected for node in nodes[row]])
                 probabilities[row] /= max(1e-3, 1 - probabilities[row, out].sum())
                 nodes[row, out] = ROOT
         order = np.argsort(nodes == ROOT, axis=1, kind="stable")
@@ -231,7 +232,8 @@ class Views:
     def _clusters(self, among: np.ndarray, shown: np.ndarray) -> Iterator[Group]:
         """Typical photos with those that look like them, so that one name labels many."""
         embedding, rows = self.predictions.embedding, np.flatnonzero(among)
-        left, points, alone = among.copy(), embedding.points[rows], []
+        left, points = among.copy(), embedding.points[rows]
+        alone: list[int] = []
         for seed in self._most_informative(among & embedding.ready, shown):
             if not left[seed]:
                 continue

@@ -137,7 +137,7 @@ def label_app(session: Session) -> FastAPI:
         views = labeller.views()
         paths = views.state.tree.paths
         labelled, proposed = map(views.node_counts, (views.state.labels, views.proposed))
-        nodes = [
+        nodes: list[dict[str, Any]] = [
             {"path": path, "labelled": int(labelled[node]), "proposed": int(proposed[node])}
             for node, path in enumerate(paths)
             if path != NOT_A_SUBJECT

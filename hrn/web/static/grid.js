@@ -4,7 +4,7 @@ import { $, chance, h, icon, key, number, spell } from "./dom.js";
 
 const HEADINGS = {
   unknown: ["No proposal", ""],
-  random: ["Spot checks", "drawn at random, and shown without a proposal"],
+  random: ["Spot checks", "drawn at random"],
   cluster: ["Look-alikes", "no proposal"],
   unreadable: ["Cannot be read", "open one to see why"],
 };
