@@ -1,4 +1,4 @@
-"""The CNN2Graph heads beside the flat one, with every leaf and with ten siblings."""
+"""The CNN2Graph heads beside the flat one, with every leaf and with ten siblings, on DINOv2 ViT-S."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hrn.config import SMALL_VIT
 from hrn.data.collection import Collection
 from hrn.inference.assessment import assess
 
@@ -26,7 +27,7 @@ def ten_leaves(collection: Collection) -> Collection:
 
 def measure(whole: Collection, seed: int) -> Iterator[dict[str, Any]]:
     for collection, method in product((whole, ten_leaves(whole)), _METHODS):
-        model = frozen_model(collection, method=method, seed=seed)
+        model = frozen_model(collection, backbone=SMALL_VIT, method=method, seed=seed)
         metrics = assess(model, collection.split("test")).metrics
         yield {
             "data": collection.name,

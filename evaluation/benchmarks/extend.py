@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hrn.config import SMALL_VIT
 from hrn.data.collection import Collection
 from hrn.graphs.fewshot.run import fewshot
 from hrn.labelling.extend.graft import NewLeaf, graft
@@ -37,7 +38,7 @@ def teachers(known: Collection, seed: int) -> Iterator[tuple[str, str]]:
     for method, settings in _TEACHERS.items():
         with tempfile.TemporaryDirectory() as folder:
             short = {"shots": SHOTS, "steps": 50, "episodes": 2, "seed": seed}
-            fewshot(table, out=Path(folder), method=method, **short, **settings)
+            fewshot(table, out=Path(folder), method=method, backbone=SMALL_VIT, **short, **settings)
             yield method, folder
 
 
@@ -45,10 +46,10 @@ def models(
     full: Collection, new: np.ndarray, seed: int, taught: bool
 ) -> Iterator[tuple[str, Model]]:
     known = never_seen(full, new)
-    yield "before", (before := frozen_model(known, seed=seed))
+    yield "before", (before := frozen_model(known, backbone=SMALL_VIT, seed=seed))
     rows = [shot_rows(full, leaf, SHOTS, seed) for leaf in new]
     kept = np.union1d(np.flatnonzero(~np.isin(full.nodes, new)), np.concatenate(rows))
-    yield "trained anew", frozen_model(full.select(kept), seed=seed)
+    yield "trained anew", frozen_model(full.select(kept), backbone=SMALL_VIT, seed=seed)
     shots = list(map(full.select, rows))
     yield "prototype", one_by_one(before, shots, "prototype")
     for name, folder in teachers(known, seed) if taught else ():

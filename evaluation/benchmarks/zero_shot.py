@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from hrn.config import SMALL_VIT
 from hrn.data.collection import Collection
 from hrn.graphs.class_graph import FROM_ATTRIBUTES
 from hrn.labelling.extend.graft import NewLeaf, graft
@@ -62,7 +63,7 @@ def main() -> None:
             full, paths = known, [full.tree.paths[leaf] for leaf in np.roll(rest, -25 * seed)[:25]]
             unseen = np.array([full.tree.index(path) for path in paths])
             known = never_seen(full, unseen)
-        before, test = frozen_model(known, seed=seed), full.split("test")
+        before, test = frozen_model(known, backbone=SMALL_VIT, seed=seed), full.split("test")
         new, old = (test.select(np.isin(test.nodes, unseen) == side) for side in (True, False))
         row = {"data": full.name, "photos": "-", "method": "before"}
         rows.append(row | {"seen, among all": accuracy(before, old)})

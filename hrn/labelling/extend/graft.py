@@ -33,6 +33,8 @@ _STEPS_WITHOUT_NECK = 150
 _MOST_HARD_CASES = 1024
 _BOUND = 5
 """How far the logarithm of the temperature, and the unlisted leaves' logit, may move."""
+_SAME_CLASS = 0.6
+"""The cosine from which two prototypes are taken for one class."""
 _BORROWED = 8
 """The deviations of other leaves' exemplars that each leaf is given."""
 
@@ -139,8 +141,24 @@ def graft(model: Model, leaves: Sequence[NewLeaf]) -> Model:
         encoder, head = new_head(tree, model.encoder, model.config)
         _fit(head.eval(), tree, model, buffer)
         matched = _matched_calibration(model, head, moved)
-    state = model.calibration.state_dict() | matched | {"prototypes": prototypes}
+    state = model.calibration.grown(moved, torch.cat([leaf.features for leaf in leaves]))
+    state |= matched | {"prototypes": prototypes} | _other_coarse_classes(model, leaves)
     return Model(tree, model.config, encoder, head, Calibration.from_state(state), exemplars)
+
+
+def _other_coarse_classes(model: Model, leaves: Sequence[NewLeaf]) -> dict[str, Tensor]:
+    """The calibration's coarse classes, less those that were standing in for a new leaf.
+
+    Such a class sums up more photos than the leaf has, and would go on taking its answers.
+    """
+    tree = grown_tree(model.tree, [leaf.path for leaf in leaves])
+    centres = model.calibration.coarse_prototypes.cpu()
+    nodes = renumbering(model.tree, tree)[model.calibration.coarse_nodes.cpu()]
+    kept = torch.ones_like(nodes, dtype=torch.bool)
+    for leaf in leaves:
+        above = torch.from_numpy(tree.contains(nodes.numpy(), np.array(tree.index(leaf.path))))
+        kept &= ~above | (centres @ leaf.prototype < _SAME_CLASS)
+    return {"coarse_prototypes": centres[kept], "coarse_nodes": nodes[kept]}
 
 
 def _fit(head: Head, tree: Taxonomy, old: Model, buffer: ReplayBuffer) -> None:
