@@ -59,7 +59,7 @@ class Names(NamedTuple):
     def seeds(
         self, tree: Taxonomy, labels: np.ndarray, embedding: Embedding, rows: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """[B] twice: a pseudo-label for each photo at `rows`, and its confidence, which may be 0."""
+        """[B] twice: a pseudo-label for each photo at `rows`, and its confidence or else 0."""
         logits = self.logits(torch.from_numpy(embedding.points[rows]))
         chance, best = (part.numpy() for part in logits.softmax(dim=1).max(dim=1))
         leaves = tree.leaves[best]

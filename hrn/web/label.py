@@ -1,5 +1,6 @@
 """The labelling page's HTTP interface. Photos go by their row number, and nodes by their path."""
 
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -106,7 +107,9 @@ def label_app(session: Session) -> FastAPI:
 
     @app.get("/api/status")
     def status() -> dict[str, Any]:
-        labeller.journal.refresh()
+        # The next answer reports a journal that cannot be used, and the page must go on till then.
+        with suppress(HrnError):
+            labeller.journal.refresh()
         learning, views, total = labeller.is_behind, labeller.views(), len(samples.ids)
         curve = [point._asdict() for point in labeller.evaluation.curve]
         answered = len(labeller.checks.answered(views.state, views.unreadable))

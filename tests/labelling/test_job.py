@@ -169,6 +169,24 @@ def test_a_damaged_journal_is_named_with_a_way_on(photos):
     assert labels(hrn.labeller("labels.csv"))[0] == "Crow"
 
 
+def test_the_default_encoder_reads_a_taxonomys_names(creatures, tiny_auto):
+    labeller = hrn.labeller(creatures.parent / "photos", creature_tree(), image_size=64)
+    assert len(labeller.ask(5)) == 5
+    assert labeller.views().predictions.texts.shape == (13, 24)
+    assert labeller.heat_map(0).size[0] >= 64
+
+
+def test_an_unreadable_table_is_kept_and_can_be_written_anew(photos):
+    labeller = hrn.labeller(photos)
+    labeller.tell({"0.jpg": "Crow"})
+    Path("labels.csv").write_text("")
+    with pytest.raises(HrnError, match="move it away"):
+        labeller.tell({"1.jpg": "Jay"})
+    Path("labels.csv").unlink()
+    hrn.labeller(photos).save()
+    assert list(table()["level1"][:2]) == ["Crow", "Jay"]
+
+
 def test_training_learns_from_people_and_never_from_proposals(creatures, quick):
     truth = table(creatures).set_index(table(creatures)["image"].str.removeprefix("photos/"))
     settings = {name: quick[name] for name in ("backbone", "image_size", "device")}

@@ -218,11 +218,17 @@ def test_training_downloading_and_trying_a_photo(serve, visit, creatures):
     expect(page.locator("#verdict .bad")).to_be_visible()
 
 
-def test_it_works_without_a_model_and_says_when_it_is_cut_off(serve, visit):
+def test_it_works_without_a_model_and_says_when_it_cannot_save_or_is_cut_off(serve, visit):
     served = serve(backbone="local-dir:missing")
     page = visit(served)
     expect(page.locator("#banner")).to_contain_text("Looking at the photos failed")
     press(page, "u", then="not sure")
+    row, journal = cursor(page), served.labeller.journal
+    journal.path, path = Path("missing/journal"), journal.path
+    press(page, "x", then="Not saved")
+    journal.path = path
+    assert answer(served, row).source == ""
+    expect(page.locator(f"#photo-{row}")).to_be_visible()
     served.stop()
     expect(page.locator("#banner")).to_contain_text("hrn is not answering")
 
