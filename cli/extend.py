@@ -36,7 +36,7 @@ def extend(
     ] = None,
     device: options.Device = None,
 ) -> None:
-    """Teach a model one more leaf, from a few photos or none, as a new run.
+    """Teach a model one more leaf, from a few photos, attributes or its name, as a new run.
 
     Example: hrn extend --leaf "Passeriformes > Corvidae > Fish Crow" a.jpg b.jpg c.jpg
     """

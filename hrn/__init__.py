@@ -8,7 +8,7 @@ from typing import Any
 
 from hrn.errors import HrnError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Classifier": "hrn.inference.classifier",

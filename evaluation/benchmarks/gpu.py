@@ -72,7 +72,8 @@ def main() -> None:
             asked.data = str(draw_creatures(folder / "photos", per_species=6, size=32))
             asked.paper, asked.batch_size, asked.repeats = _tiny("test_resnet", folder), [8], 1
             recipes = {"one look": _tiny("test_vit", folder) | {"recipe": "finetune", "epochs": 1}}
-        show(commands(asked.data, folder, recipes), ["recipe", "r", "ran as"])
+        for row in commands(asked.data, folder, recipes):
+            show([row], ["recipe", "r", "ran as"])
         asked.model = folder / f"{next(iter(recipes))}-0.0"
         speed.measure(asked)
         asked.model, asked.only = folder / "one look-0.0", ["predict", "explain"]

@@ -90,12 +90,12 @@ def image_tower(name: str, kind: str, arguments: dict[str, Any]) -> tuple[Any, d
     return model, usual | _config(name).get("preprocess_cfg", {})
 
 
-def joint_space(name: str, features: Tensor) -> Tensor:
-    """[B, D] unit vectors beside the texts', from the image tower's `features` [B, F]."""
-    for key, projection in _tensors(name, ("visual.proj", "visual.head.proj.weight")).items():
-        projection = projection.T if key.endswith("weight") else projection
-        features = features[:, : len(projection)] @ projection
-    return F.normalize(features, dim=1)
+def projection(name: str, width: int) -> Tensor:
+    """[width, D] from the image tower's features to the texts' space."""
+    for key, matrix in _tensors(name, ("visual.proj", "visual.head.proj.weight")).items():
+        matrix = matrix.T if key.endswith("weight") else matrix
+        return F.pad(matrix, (0, 0, 0, width - len(matrix)))
+    return torch.eye(width)
 
 
 def embed_texts(name: str, texts: Sequence[str], device: torch.device) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from hrn.encoders import clip
 from hrn.encoders.encoder import Encoder
@@ -31,10 +32,16 @@ class TextTower(NamedTuple):
             start += one.width
         return None
 
+    def projection(self, width: int) -> Tensor:
+        """[width, D] from all the encoder's features to the texts' space."""
+        own = clip.projection(self.name, self.columns.stop - self.columns.start)
+        return F.pad(own, (0, 0, self.columns.start, width - self.columns.stop))
+
     def photos(self, features: Tensor) -> Tensor:
         """[P, D] float16 unit vectors, from the encoder's `features` [P, F]."""
+        matrix = self.projection(features.shape[1])[self.columns]
         parts = features[:, self.columns].split(_ROWS_AT_ONCE)
-        return torch.cat([clip.joint_space(self.name, part.float()).half() for part in parts])
+        return torch.cat([F.normalize(part.float() @ matrix).half() for part in parts])
 
     def nodes(self, tree: Taxonomy, nodes: Sequence[int], device: torch.device) -> Tensor:
         """[n, D] unit vectors of the nodes' names."""

@@ -20,12 +20,9 @@ _GLANCE = {"cpu": 112, "cuda": 224}
 def pretrained_encoder(config: Config, device: torch.device) -> Encoder[Backbone]:
     """For `--backbone auto`, the encoder that suits most photos, before labels narrow it."""
     config = spelled_out(config, device)
-    first, *others = names = config.backbone.split("+")
-    sizes = [config.image_size, *(usable_size(name, _FURTHER_SIZE) for name in others)]
-    backbones = [
-        pretrained_backbone(name, size, config.drop_path)
-        for name, size in zip(names, sizes, strict=True)
-    ]
+    first, *others = config.backbone.split("+")
+    backbones = [pretrained_backbone(first, config.image_size, config.drop_path)]
+    backbones += map(further_backbone, others)
     if config.recipe == "paper":
         resize = round(config.image_size * 550 / 448)
         spec = replace(backbones[0].spec, mean=[0.5] * 3, std=[0.5] * 3, resize=resize)
@@ -40,6 +37,11 @@ def pretrained_encoder(config: Config, device: torch.device) -> Encoder[Backbone
         glance = min(config.image_size, _GLANCE.get(device.type, _GLANCE["cpu"]))
         views = replace(views, glance=glance // patch * patch)
     return Encoder([backbone.to_device(device) for backbone in backbones], views)
+
+
+def further_backbone(name: str) -> Backbone:
+    """One that stands beside the first, and is never trained."""
+    return pretrained_backbone(name, usable_size(name, _FURTHER_SIZE))
 
 
 def spelled_out(config: Config, device: torch.device) -> Config:

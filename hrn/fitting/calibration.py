@@ -11,14 +11,12 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from hrn.metrics.paths import Paths, best_paths
-from hrn.models.calibration import NO_LIMIT, UNFAMILIAR, Calibration, similarity
+from hrn.models.calibration import NO_LIMIT, NOVELTY, UNFAMILIAR, Calibration, similarity
 from hrn.models.head import Head
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.tree_index import TreeIndex
 from hrn.taxonomy import ROOT, Taxonomy
 
-NOVELTY = 0.02
-"""The share of photos that are taken, beforehand, to show an unknown leaf."""
 _RARER_PER_LEVEL = 5
 """An unknown family is this much rarer than an unknown species, and so on up."""
 _FEWEST_FOR_GATES = 20

@@ -45,7 +45,7 @@ class HeadFitter:
     observations: np.ndarray | None = None
     """[P] equal for photos of one subject. By default each photo is its own."""
     blanks: Tensor | None = None
-    """[Z, F] the features of `blank_photos`."""
+    """[Z, F] the first backbone's features of `blank_photos`. It alone judges what is junk."""
 
     @cached_property
     def pca(self) -> PCA:

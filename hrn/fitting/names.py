@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hrn.models.calibration import CLIP_INVERSE_TEMPERATURE
 from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import ROOT, Taxonomy
 
-CLIP_INVERSE_TEMPERATURE = 100.0
-"""About what contrastive models are trained with. It holds until labels say otherwise."""
 BESIDE_FEATURES = 0.5
 """The prior and the features judge the same pixels, so the prior does not count in full."""
 

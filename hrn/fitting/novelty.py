@@ -35,8 +35,11 @@ def fit_domain(
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
     by_label, place = group_by_leaf(labels[rows])
     kept = rows[by_label[place.argsort(stable=True)]][: max(_REFERENCES, int((place == 0).sum()))]
-    references, some = F.normalize(photos.features[kept].float(), dim=1), rows[:_MOST_COMPARED]
-    features = photos.features[some].float()
+    own, some = (
+        photos.features[:, : None if photos.blanks is None else photos.blanks.shape[1]],
+        rows[:_MOST_COMPARED],
+    )
+    references, features = F.normalize(own[kept].float()), own[some].float()
     together = torch.from_numpy(groups[some.numpy(), None] == groups[kept.numpy()])
     nearest = similarity(features, references).masked_fill(together, NO_LIMIT).amax(dim=1)
     calibration.references = references.half()

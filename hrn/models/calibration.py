@@ -1,5 +1,6 @@
 """From a method's evidence to probabilities that are calibrated and coherent with the tree."""
 
+import math
 from typing import Self
 
 import numpy as np
@@ -11,6 +12,10 @@ from hrn.models.head import Head
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.tree_index import TreeIndex
 
+NOVELTY = 0.02
+"""The share of photos that are taken, beforehand, to show an unknown leaf."""
+CLIP_INVERSE_TEMPERATURE = 100.0
+"""About what contrastive models are trained with."""
 OPEN_GATE = (0.0, 30.0)
 """The slope and offset of a gate that lets everything through."""
 NO_LIMIT = -2.0
@@ -22,6 +27,7 @@ Each is less than an answer there needs by default."""
 _CEILING_SLOPE = 20.0
 _DOMAIN_SLOPE = 200.0
 _COARSE_SLOPE = 30.0
+_MOST_EVIDENCE = 4.0
 
 
 class Calibration(nn.Module):
@@ -49,8 +55,15 @@ class Calibration(nn.Module):
     coarse_nodes: Tensor
     """[K] their labels."""
 
+    named_nodes: Tensor
+    """[K] leaves that `extend` added by their names alone."""
+    name_texts: Tensor
+    """[K + R, D] the text vectors of those names, and then of their rivals'."""
+    name_projection: Tensor
+    """[F, D] from features to the texts' space."""
+
     references: Tensor
-    """[R, F] float16 unit features of training photos, before the neck."""
+    """[R, F] float16 unit features of training photos, from the first backbone."""
     blanks: Tensor
     """[Z, F] the same of plain frames and noise."""
     least_cosine: Tensor
@@ -74,6 +87,9 @@ class Calibration(nn.Module):
             "prototypes": prototypes,
             "coarse_prototypes": torch.zeros(0, prototypes.shape[1]),
             "coarse_nodes": torch.zeros(0, dtype=torch.int64),
+            "named_nodes": torch.zeros(0, dtype=torch.int64),
+            "name_texts": torch.zeros(0, 0),
+            "name_projection": torch.zeros(0, 0),
             "references": torch.zeros(0, 0, dtype=torch.float16),
             "blanks": torch.zeros(0, 0, dtype=torch.float16),
             "least_cosine": torch.tensor(NO_LIMIT),
@@ -94,9 +110,10 @@ class Calibration(nn.Module):
 
     def grown(self, moved: Tensor, features: Tensor) -> dict[str, Tensor]:
         """`state_dict` for a tree whose nodes have `moved` [N], and for new photos [K, F]."""
-        state = self.state_dict() | {"coarse_nodes": moved[self.coarse_nodes.cpu()]}
+        state = self.state_dict()
+        state |= {name: moved[state[name].cpu()] for name in ("coarse_nodes", "named_nodes")}
         if len(self.references):
-            new = F.normalize(features.float(), dim=1).to(self.references)
+            new = F.normalize(features[:, : self.references.shape[1]].float()).to(self.references)
             state["references"] = torch.cat([self.references, new])
         return state
 
@@ -112,6 +129,8 @@ class Calibration(nn.Module):
         result = self(index, head.method.evidence(head.method(necked)), nearest)
         if len(self.coarse_nodes):
             result = self._with_coarse_classes(index, result, necked, nearest)
+        if len(self.named_nodes):
+            result = self._with_named_leaves(index, result, features, nearest)
         return result * self.in_domain(features)[:, None] if len(self.references) else result
 
     def forward(self, index: TreeIndex, evidence: Tensor, familiarity: Tensor) -> Tensor:
@@ -133,6 +152,7 @@ class Calibration(nn.Module):
 
     def in_domain(self, features: Tensor) -> Tensor:
         """[B] the chance that a photo is of the kind that the model learned from at all."""
+        features = features[:, : self.references.shape[1]]
         nearest, needed = similarity(features, self.references.float()).amax(1), self.least_cosine
         if len(self.blanks):
             needed = needed.maximum(similarity(features, self.blanks.float()).amax(dim=1))
@@ -160,6 +180,19 @@ class Calibration(nn.Module):
         shares = (_COARSE_SLOPE * rivals).softmax(dim=1)
         paths = (_COARSE_SLOPE * cosines).softmax(dim=1) @ index.on_path(self.coarse_nodes).float()
         return self.gated(index, paths, cosines.amax(dim=1)).lerp(by_leaves, shares[:, :1])
+
+    def _with_named_leaves(
+        self, index: TreeIndex, by_photos: Tensor, features: Tensor, nearest_leaf: Tensor
+    ) -> Tensor:
+        """[B, N] in which a name takes a photo that it fits and that is unlike the other leaves."""
+        logits = CLIP_INVERSE_TEMPERATURE * similarity(
+            features @ self.name_projection, self.name_texts
+        )
+        named, rivals = logits.tensor_split([len(self.named_nodes)], dim=1)
+        familiar = nearest_leaf * self.gates[-1, 0] + self.gates[-1, 1] - math.log(1 / NOVELTY)
+        known = rivals.logsumexp(dim=1) + familiar.clamp(-_MOST_EVIDENCE, _MOST_EVIDENCE)
+        shares = torch.cat([known[:, None], named], dim=1).softmax(dim=1)
+        return shares[:, :1] * by_photos + shares[:, 1:] @ index.on_path(self.named_nodes).float()
 
 
 def similarity(vectors: Tensor, directions: Tensor) -> Tensor:

@@ -96,6 +96,7 @@ def head_fitter(
         )
     settings = config.for_head(method_named(config.method).defaults)
     observations, blanks = photos.table["observation"].to_numpy(), embed(encoder, blank_photos())
+    blanks = blanks[:, : encoder.backbones[0].width]
     return HeadFitter(
         tree, features, labels, photos.complete, settings, device, names, observations, blanks
     )

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 import hrn
+from hrn.images.photo import Photo
 
 FIRST = "Flyer > Spotted flyer > Amber spotted flyer"
 SECOND = "Flyer > Spotted flyer > Azure spotted flyer"
@@ -164,6 +165,7 @@ def test_attributes_add_a_leaf_without_photos_and_then_with_one(hrn_cli, old, at
     ("leaf", "more", "message"),
     [
         (FIRST, [], "Give a few photos"),
+        (FIRST, ["--method=gnn"], "needs photos"),
         (FIRST, ["missing.jpg"], "no such file"),
         ("Amber spotted flyer", ["photo.jpg"], "whole path"),
         ("a > b > c > d", ["photo.jpg"], "order > family > species"),
@@ -183,3 +185,28 @@ def test_a_mistake_is_one_message_and_leaves_no_run(hrn_cli, old, attributes, le
     assert result.exit_code == 1
     assert message in result.stderr
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("has_tower", [True, False])
+def test_a_name_alone_adds_a_leaf(has_tower, old, both, quick, tiny_clip, monkeypatch):
+    monkeypatch.setattr("hrn.encoders.pretrained.SIGLIP", tiny_clip)
+    monkeypatch.setattr("hrn.encoders.pretrained._FURTHER_SIZE", 32)
+    if not has_tower:
+        for module in ("models.head", "fitting.whitening", "labelling.extend.by_name"):
+            monkeypatch.setattr(f"hrn.{module}.NECK_WIDTH", 32)
+    before = both if has_tower else hrn.train(**quick | {"data": old.known})
+    hrn.extend(leaf=FIRST, model=before, out="named")
+    grown, photo = hrn.load("named"), old.shots[FIRST][0]
+    assert len(grown.encoder.backbones) == 2
+    # The tiny tower's texts mean nothing, so put the name at one photo, and then opposite to it.
+    calibration = grown.model.calibration
+    seen = (
+        torch.from_numpy(grown.encoder.encode(Photo(photo)).features) @ calibration.name_projection
+    )
+    calibration.name_texts[0] = seen / seen.norm()
+    assert grown.probabilities(photo)[FIRST].item() > 0.9
+    calibration.name_texts[0] *= -1
+    assert grown.probabilities(photo)[FIRST].item() < 0.05
+    known = list(old.known["image"][:20])
+    same = grown.predict(known)["species"] == before.predict(known)["species"]
+    assert same.mean() >= 0.9

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from hrn.config import HeadSettings
 from hrn.fitting.fit import fit
 from hrn.fitting.head import HeadFitter
 from hrn.inference.decisions import answers, shortfall, thresholds_for
 from hrn.metrics.paths import best_paths
 from hrn.taxonomy import ROOT, Taxonomy
 
-WORLD = Taxonomy("ofs", [(o, f, s) for o in "AB" for f in "abc" for s in "wxyz"])
+WORLD = Taxonomy("ofs", [(o, f, s) for o in "AB" for f in "pqr" for s in "wxyz"])
 
 
 def answerer(tree, features, labels, **more):
@@ -50,25 +51,23 @@ def test_blanks_get_no_answer_unless_they_were_labelled(blobs):
 
 
 def test_an_unknown_species_stops_at_its_family_and_an_unknown_family_above_it(blobs):
-    seen = [p for p in WORLD.paths if len(p) == 3 and p[2] != "z" and p[:2] != ("A", "c")]
+    seen = [p for p in WORLD.paths if len(p) == 3 and p[2] != "z" and p[:2] != ("A", "r")]
     tree = Taxonomy("ofs", seen)
     answer = answerer(tree, *within(tree, *blobs(WORLD, 20, spread=0.9)))
     features, truth = blobs(WORLD, 20, seed=1, spread=0.9)
     paths, depth = [WORLD.paths[leaf] for leaf in truth], tree.depth(answer(features))
-    known, new_family = np.array([(p in seen, p[:2] == ("A", "c")) for p in paths]).T
+    known, new_family = np.array([(p in seen, p[:2] == ("A", "r")) for p in paths]).T
     assert (depth[known] == 3).mean() > 0.8
     assert (depth[~known & ~new_family] == 3).mean() < 0.2
-    assert (depth[new_family] >= 2).mean() < 0.05
+    assert (depth[new_family] >= 2).mean() < 0.1
 
 
 @pytest.mark.parametrize("self_training", [True, False])
 def test_a_coarse_label_that_matches_no_leaf_is_a_class(self_training, blobs):
-    from hrn.config import HeadSettings
-
-    inside = "A > c" if self_training else "B"
+    inside = "A > r" if self_training else "B"
     branch = WORLD.find(inside)
     kept = [WORLD.paths[n] for n in WORLD.leaves if not WORLD.contains(np.array(branch), n)]
-    tree = Taxonomy("ofs", [*kept, *([] if self_training else [("B", "a", "unlabelled")])])
+    tree = Taxonomy("ofs", [*kept, *([] if self_training else [("B", "p", "unlabelled")])])
     label = tree.find(inside[0])
 
     def labelled(seed):

@@ -58,7 +58,7 @@ def flipped(content, place):
     return Path("flipped")
 
 
-@pytest.mark.parametrize("text", [rb'mean\": [0', b"Amber spotted flyer", b'sion":"3'])
+@pytest.mark.parametrize("text", [rb"mean\": [0", b"Amber spotted flyer", b'sion":"3'])
 def test_a_header_that_still_parses_after_a_flipped_bit_is_refused(text, trained):
     content = trained.run.model.read_bytes()
     with pytest.raises(hrn.HrnError, match="checksum does not match"):

@@ -157,7 +157,10 @@ def test_a_confusion_shows_its_photos_between_examples_of_both_names(report, vis
 
 
 def test_it_says_what_auto_chose_and_what_cannot_be_promised(report, visit):
-    options = [Comparison("backbone", "small", 160, 0.8, 0.7), Comparison("backbone", "both", 160, 0.9, 0.4)]
+    options = [
+        Comparison("backbone", "small", 160, 0.8, 0.7),
+        Comparison("backbone", "both", 160, 0.9, 0.4),
+    ]
     options[1] = options[1]._replace(chosen=True)
     page = visit(report(comparisons=options, caveat="Too few to promise."))
     rows = [row.split() for row in page.locator("#comparisons tr").all_inner_texts()[1:]]

@@ -1,4 +1,4 @@
-"""`hrn.extend`: a new run that knows one more leaf, from a few photos or from attributes."""
+"""`hrn.extend`: a new run that knows one more leaf, from photos, attributes or its name."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -20,6 +20,7 @@ from hrn.images.photo import Photo
 from hrn.inference.assessment import assess
 from hrn.inference.classifier import Classifier, load
 from hrn.inference.saved_split import split_table
+from hrn.labelling.extend.by_name import graft_name
 from hrn.labelling.extend.graft import NewLeaf, anchors_of, graft
 from hrn.labelling.extend.prototypes import described_prototypes, prototype_from_photos
 from hrn.models.model import Model
@@ -47,7 +48,8 @@ def extend(
 
     From `photos` alone, `method` is `prototype` (the default), or a few-shot network to learn
     from: its run folder, or `gnn` or `egnn` for the newest. With `attributes` it is
-    `learned-graph` (the default), `fixed-graph` or `ridge`, and the photos are optional.
+    `learned-graph` (the default), `fixed-graph` or `ridge`, and the photos are optional. With
+    neither, a text tower reads the leaf's name.
     """
     if out is not None:
         refuse_existing(user_path(out))
@@ -57,12 +59,16 @@ def extend(
     path = new_path(old.tree, leaf if isinstance(leaf, str) else SEPARATOR.join(leaf))
     with devices.explaining_memory():
         features = embed(old.model.encoder, shown)
-        if attributes is None:
-            prototype = prototype_from_photos(old.model, features, method)
-        else:
+        if attributes is not None:
             [prototype] = described_prototypes(old.model, [path], [features], attributes, method)
-        grown = graft(old.model, [NewLeaf(path, prototype, features)])
-    if not shown:
+        elif shown:
+            prototype = prototype_from_photos(old.model, features, method)
+        if shown or attributes is not None:
+            grown = graft(old.model, [NewLeaf(path, prototype, features)])
+        else:
+            grown = graft_name(old.model, path)
+            log.warning("The new leaf is known by its name alone, so its accuracy is unknown.")
+    if not shown and attributes is not None:
         log.warning(
             "A leaf that is only described loses most close calls to leaves with photos, and may "
             "seldom be the answer. Even one photo helps much."
@@ -114,8 +120,8 @@ def _distinct(photos: Photos, boxes: str | Path | None) -> list[Photo]:
 
 
 def _checked_method(method: str | Path | None, has_photos: bool, has_attributes: bool) -> str:
-    if not has_photos and not has_attributes:
-        raise HrnError("Give a few photos of the new leaf, or a table of --attributes, or both.")
+    if method and not has_photos and not has_attributes:
+        raise HrnError(f"--method {method} needs photos of the new leaf, or --attributes.")
     name = str(method or ("learned-graph" if has_attributes else "prototype"))
     if name not in (names := [*_FROM_PHOTOS, *FROM_ATTRIBUTES]) and not user_path(name).exists():
         raise HrnError(f"{unknown('method', name, names)} A few-shot run's folder works too.")
@@ -139,6 +145,8 @@ def _save(model: Model, learned: Collection, before: Classifier, out: str | Path
     """The new run keeps the old one's split, in which the new photos now count as learned."""
     old = before.run
     config = read_json(old.config) if old and old.config.is_file() else model.config.to_dict()
+    if len(model.encoder.backbones) > len(before.encoder.backbones):
+        config["backbone"] += "+" + model.config.backbone.split("+")[-1]
     split, name = split_table(learned), learned.name
     if old and old.split.is_file():
         earlier = read_sheet(old.split)
