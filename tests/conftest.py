@@ -16,6 +16,13 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def few_folds(request, monkeypatch):
+    """Tests that only need some model calibrate it on two folds, which halves their time."""
+    if "quick" in request.fixturenames and "seeded" not in request.node.name:
+        monkeypatch.setattr("hrn.fitting.folds.ENOUGH_HELD_OUT", 25)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if "HRN_TEST_DATA" not in os.environ:

@@ -1,4 +1,4 @@
-"""The CNN2Graph heads beside the flat one, with every leaf and with ten siblings, on DINOv2 ViT-S."""
+"""The CNN2Graph heads beside the flat one, with every leaf and with ten siblings."""
 
 from collections.abc import Iterator
 from itertools import product

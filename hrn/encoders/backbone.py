@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cache
 from threading import Lock, RLock
 from typing import Annotated, Any, Self
 
@@ -238,7 +239,7 @@ def pretrained_backbone(name: str, size: int, drop_path: float = 0.0) -> Backbon
             feature_map = model.eval().forward_features(torch.zeros(1, 3, size, size))
             if (
                 not isinstance(feature_map, Tensor)
-                or feature_map[0].numel() <= 2 * model.num_features
+                or feature_map.shape[1:-1] in [(1,), (2,)]
             ):
                 raise HrnError(
                     f"'{name}' gives no single feature map, which heat maps need. Choose another "
@@ -256,15 +257,22 @@ def usable_size(name: str, wanted: int) -> int:
     """`wanted` if the backbone takes pictures of that size, and else the size it was built for."""
     with _loading(name):
         architecture, arguments = _identify(name)
-        try:
-            with torch.device("meta"):
-                sized: dict[str, Any] = arguments | _size_argument(architecture, wanted)
-                model: Any = timm.create_model(architecture, **sized).eval()
-                model(torch.zeros(1, 3, wanted, wanted))
-        except (AssertionError, RuntimeError):
-            published: Any = timm.get_pretrained_cfg(architecture)
-            return clip.image_size(name) if clip.is_clip(name) else published.input_size[-1]
-    return wanted
+        if _takes(architecture, json.dumps(arguments), wanted):
+            return wanted
+        published: Any = timm.get_pretrained_cfg(architecture)
+        return clip.image_size(name) if clip.is_clip(name) else published.input_size[-1]
+
+
+@cache  # a sweep asks for each of its cells
+def _takes(architecture: str, arguments: str, size: int) -> bool:
+    try:
+        with torch.device("meta"):
+            sized: dict[str, Any] = json.loads(arguments) | _size_argument(architecture, size)
+            model: Any = timm.create_model(architecture, **sized).eval()
+            model(torch.zeros(1, 3, size, size))
+    except (AssertionError, RuntimeError):
+        return False
+    return True
 
 
 def stored_backbone(described: dict[str, Any], weights: dict[str, Tensor]) -> Backbone:
@@ -364,6 +372,7 @@ def _identify(name: str) -> tuple[str, dict[str, Any]]:
     return published["architecture"], published.get("model_args", {})
 
 
+@cache
 def _size_argument(architecture: str, size: int) -> dict[str, int]:
     """`img_size`, for the models that are built for one input size."""
     with torch.device("meta"):

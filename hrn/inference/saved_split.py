@@ -128,8 +128,8 @@ class _Saved:
 def _own_test_split(tree: Taxonomy, run: Run, skip_unreadable: bool) -> Collection:
     """The held-out samples, but for those whose file now shows another picture."""
     saved = _Saved(tree, run)
-    rows = np.flatnonzero(saved.tested & (saved.collection.nodes != ROOT))
-    if not len(rows):
+    rows = np.flatnonzero(saved.tested)
+    if (saved.collection.nodes[rows] == ROOT).all():
         raise HrnError(f"{run.folder} held out no photos. Give --data or --dataset.")
     test = replace(saved.collection.select(rows), name=read_json(run.metrics)["data"])
     if test.table["image"].isin(IN_MEMORY).any():

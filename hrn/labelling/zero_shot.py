@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hrn.fitting.names import CENTRING, CLIP_INVERSE_TEMPERATURE
 from hrn.labelling.journal import NOT_A_SUBJECT
 from hrn.labelling.predictions import Embedding
+from hrn.models.calibration import CLIP_INVERSE_TEMPERATURE
 from hrn.taxonomy import ROOT, Taxonomy
 
 LEAST_CHANCE = 0.5
@@ -35,8 +35,6 @@ class Names(NamedTuple):
             return None
         weights = torch.from_numpy(texts @ embedding.to_texts.T)
         plain = cls(weights, 0)
-        middle = embedding.points[embedding.pool].mean(axis=0, keepdims=True)
-        weights[:, -1] -= CENTRING * plain.logits(torch.from_numpy(middle))[0]
         rows = np.flatnonzero((labels != ROOT) & (labels != tree.index(NOT_A_SUBJECT)))
         rows = rows[:: len(rows) // _MOST_LABELS + 1]
         cosines = plain.logits(torch.from_numpy(embedding.points[rows]))

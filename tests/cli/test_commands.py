@@ -55,7 +55,7 @@ def test_predict_goes_on_past_a_bad_photo_and_then_fails(hrn_cli, trained, creat
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        (["--relabel", "2"], "between 0 and 1"),
+        (["--relabel", "2"], "--relabel should be less than or equal to 1"),
         (["--method", "hrm"], "Did you mean 'hrn'"),
         (["--recipe", "fast"], "Choose from"),
         (["--backbone", "resnet5"], "Unknown backbone"),

@@ -93,7 +93,7 @@ def test_each_box_gets_a_row_that_reads_back_as_the_same_sample(labels, settings
     assert table.index[:5].tolist() == [0, 0, 1, 1, 2] and len(table) == len(labels) + 2
     assert (table["source"][:2] != "given").all() and (table["source"] != "held out").all()
     again, first = hrn.check(table).collection, hrn.check(labels, boxes="md.json").collection
-    assert again.photos == first.photos
+    assert list(map(vars, again.photos)) == list(map(vars, first.photos))
 
 
 def test_a_row_that_was_set_aside_stays_so(labels, settings):

@@ -82,7 +82,7 @@ def test_streaming_does_not_wait_for_the_last_photo(trained, photo):
 
 def test_too_few_labels_are_said_to_be(trained, photo, caplog):
     trained.predict(photo, accuracy=0.999)
-    assert "more cautious" in caplog.text
+    assert "too few to promise" in caplog.text
 
 
 def test_answers_never_replace_a_label_table(trained, creatures, photo):
