@@ -237,10 +237,7 @@ def pretrained_backbone(name: str, size: int, drop_path: float = 0.0) -> Backbon
     try:
         with torch.no_grad():
             feature_map = model.eval().forward_features(torch.zeros(1, 3, size, size))
-            if (
-                not isinstance(feature_map, Tensor)
-                or feature_map.shape[1:-1] in [(1,), (2,)]
-            ):
+            if not isinstance(feature_map, Tensor) or feature_map.shape[1:-1] in [(1,), (2,)]:
                 raise HrnError(
                     f"'{name}' gives no single feature map, which heat maps need. Choose another "
                     "--backbone."

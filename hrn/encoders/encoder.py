@@ -174,20 +174,29 @@ class _FirstGlance(Encoder):
 
 
 def _find_subjects(looks: "_Looks", finder: Extractor) -> None:
-    """Crop each photo to its subject, unless that fills it already."""
+    """Crop each photo to its subject, unless that fills it already.
+
+    A subject fills its crop in the end. Where the box only keeps shrinking, there is none.
+    """
     rows = np.arange(len(looks.photos))
-    for _ in range(second_look.MOST_GLANCES):
-        _, boxes = looks.at(rows.tolist(), finder, finder.view, "none")
-        areas = boxes[:, 2] * boxes[:, 3]
-        for row, box, area in zip(rows, boxes, areas, strict=True):
+    whole, found = looks.at(rows.tolist(), finder, finder.view, "none")
+    last, shares = whole.copy(), found[:, 4]
+    for glance in range(1, second_look.MOST_GLANCES + 1):
+        areas = found[:, 2] * found[:, 3]
+        for row, box, area in zip(rows, found[:, :4], areas, strict=True):
             if area < second_look.WORTH_CROPPING:
-                looks.crops[row] = second_look.within(looks.crops[row], box)
-        if not len(rows := rows[areas < second_look.WORTH_ANOTHER_GLANCE]):
+                looks.crops[row] = second_look.within(looks.crops[row], box) if area else None
+        rows = rows[(areas > 0) & (areas < second_look.WORTH_ANOTHER_GLANCE)]
+        if not len(rows) or glance == second_look.MOST_GLANCES:
             break
+        last[rows], found = looks.at(rows.tolist(), finder, finder.view, "none")
+    looked_again = (last != whole).any(axis=1)
+    for row in (*rows, *np.flatnonzero(looked_again & second_look.is_part(whole, last, shares))):
+        looks.crops[row] = None
 
 
 class _Looks:
-    """One batch's passes through the backbones. Each is kept as the features, then the box."""
+    """One batch's passes through the backbones. Each is kept as features, then what it found."""
 
     def __init__(
         self,
@@ -209,7 +218,7 @@ class _Looks:
     def at(
         self, rows: Sequence[int], backbone: Extractor, view: View, averaging: Averaging
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The mean features [B, F] over the views, and the subject's box [B, 4] in the first."""
+        """The mean features [B, F] over the views, and what the first found [B, 5]."""
         asked = list(product(rows, TRANSFORMS[averaging]))
         role = "glance" if backbone is self.finder else "crop" if self.finder else "whole"
         steps = f"{preprocessing.VERSION} {view} {role}".encode()
@@ -226,20 +235,22 @@ class _Looks:
                 self._store.put(fresh)
         vectors = np.stack([known[key] for key in keys])
         vectors = vectors.reshape(len(rows), len(TRANSFORMS[averaging]), -1)
-        return vectors[:, :, :-4].mean(axis=1), vectors[:, 0, -4:]
+        return vectors[:, :, :-5].mean(axis=1), vectors[:, 0, -5:]
 
     def _extract(
         self, backbone: Extractor, view: View, wanted: Collection[tuple[int, tuple[int, bool]]]
     ) -> np.ndarray:
-        """[K, F + 4] the features and the subject's box, for pairs of a row and a transform."""
+        """[K, F + 5] for pairs of a row and a transform: the features, the subject's box, and its
+        share of the attention."""
         pictures = {row: self._picture(row, view.resize) for row, _ in wanted}
         squares = {row: view.of(picture) for row, picture in pictures.items()}
         features, attention = backbone.extract([transformed(squares[r], *how) for r, how in wanted])
-        boxes = [second_look.WHOLE] * len(wanted)
+        boxes, shares = [second_look.WHOLE] * len(wanted), [1.0] * len(wanted)
         if attention is not None and backbone is self.finder:
             sizes = [pictures[row].size for row, _ in wanted]
             boxes = list(map(second_look.subject_box, attention, sizes))
-        return np.concatenate([features, boxes], axis=1)
+            shares = list(map(second_look.share_inside, attention, boxes))
+        return np.column_stack([features, boxes, shares]).astype(np.float32)
 
     def _picture(self, row: int, side: int) -> Image.Image:
         """A photo as it is cropped now, with enough detail for a view of `side` pixels."""

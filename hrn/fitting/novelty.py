@@ -16,6 +16,7 @@ from hrn.taxonomy import ROOT, positions_by_value
 DOMAIN_MARGIN = 0.8
 """A photo needs this share of the cosine that nine in ten training photos have to another."""
 
+_SAME_PICTURE = 0.95
 _REFERENCES = 2048
 _MOST_COMPARED = 1000
 _LEAST_CLUSTER = 3
@@ -46,9 +47,8 @@ def fit_domain(
     calibration.least_cosine = DOMAIN_MARGIN * nearest.quantile(0.1)
     if photos.blanks is not None:
         blanks = F.normalize(photos.blanks.float(), dim=1)
-        # Dark or empty frames may be among the labelled photos, and are then no junk.
-        taken = (similarity(features, blanks) > nearest[:, None]).sum(dim=0)
-        calibration.blanks = blanks[taken < max(1, 0.002 * len(some))].half()
+        # A blank that somebody has labelled is no junk.
+        calibration.blanks = blanks[(blanks @ references.T).amax(dim=1) < _SAME_PICTURE].half()
 
 
 @torch.no_grad()

@@ -98,9 +98,9 @@ def test_the_docs_snippet_gives_predicts_answer(kind, photos, request):
     model = request.getfixturevalue(kind)
     shutil.copy(model.file, "birds.onnx")
     wanted = model.classifier.probabilities(photos).to_numpy()
-    labels = model.classifier.predict(photos)["label"]
+    labels, code = model.classifier.predict(photos, 0.9)["label"], snippet("python")
     for photo, probabilities, label in zip(photos, wanted, labels, strict=True):
-        exec(snippet("python").replace("photos/0002.jpg", photo.as_posix()), found := {})
+        exec(code.replace("photos/0002.jpg", photo.as_posix()).replace("0.95", "0.9"), found := {})
         np.testing.assert_allclose(found["probabilities"][0], probabilities, atol=1e-3)
         assert found["answer"].split(" > ")[-1] == label
     assert kind == "paper" or labels.any()

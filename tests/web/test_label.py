@@ -110,7 +110,8 @@ def test_only_the_link_opens_it_and_only_the_collection_is_served(serve):
         assert client.get(path).is_client_error, path
 
 
-def test_a_spot_check_comes_without_the_models_opinion(serve):
+def test_a_spot_check_comes_without_the_models_opinion(serve, monkeypatch):
+    monkeypatch.setattr("hrn.labelling.predictions.LEAST_SPOT_CHECKS", 1)
     served = serve(step=1)
     cleared = [*served.labeller.checks.rows, *range(0, 144, 2)]
     served.labeller.tell(dict.fromkeys(served.labeller.job.samples.images[cleared]))
@@ -160,7 +161,9 @@ def test_a_screen_is_confirmed_but_for_the_exceptions(serve, visit):
     before = served.labeller.update()
     page = visit(served, "confirm")
     exception = cursor(page)
-    page.wait_for_load_state("networkidle")
+    page.wait_for_function(
+        "[...document.querySelectorAll('.tile img')].slice(0, 6).every((i) => i.complete)"
+    )
     page.keyboard.press("Space")
     button = page.locator("[data-command=confirmScreen]")
     expect(button).to_contain_text("Confirm the other")
