@@ -35,6 +35,7 @@ def junk(data: str, seed: int, asked: argparse.Namespace) -> Rows:
     others = [photos(other, seed, asked.validate).split("test") for other in asked.data]
     names = {path[0] for path in full.tree.paths}
     foreign = [some for some in others if not names & {path[0] for path in some.tree.paths}]
+    foreign = [some for some in foreign if not ("vehicle" in names and "cars" in some.name)]
     things = [photo for some in foreign for photo in some.photos[:: len(some) // 50 + 1]]
     for leaves, per_leaf in product((2, 8, 20, 100), (6, 30)):
         few = subset(full, leaves, per_leaf, seed)
@@ -87,8 +88,8 @@ def unknown(data: str, seed: int, asked: argparse.Namespace) -> Rows:
     for ratio in (0, 0.9):
         model = _model(known, seed, asked, relabel=ratio)
         own, species, family = (
-            answered(model, some.split("test").photos)
-            for some in (known, full.select(gone), full.select(in_lost))
+            answered(model, some.photos)
+            for some in (known.split("test"), full.select(gone), full.select(in_lost))
         )
         yield {
             "case": f"r = {ratio}",

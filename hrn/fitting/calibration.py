@@ -20,9 +20,9 @@ from hrn.taxonomy import ROOT, Taxonomy
 _RARER_PER_LEVEL = 5
 """An unknown family is this much rarer than an unknown species, and so on up."""
 _FEWEST_FOR_GATES = 20
-LET_THROUGH = (0.02, 0.15)
+LET_THROUGH = (0.02, 0.1)
 """The share of a hidden node's photos that may get another: above the last level, and at it."""
-MOST_STOPPED = (0.005, 0.03, 0.25)
+MOST_STOPPED = (0.005, 0.1, 0.18)
 """The share of known photos that a limit may stop: at the top, in between, and at the last."""
 
 

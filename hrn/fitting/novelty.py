@@ -13,8 +13,9 @@ from hrn.models.head import Head
 from hrn.models.pseudo_labels import PseudoLabels, group_by_leaf
 from hrn.taxonomy import ROOT, positions_by_value
 
-DOMAIN_MARGIN = 0.8
-"""A photo needs this share of the cosine that nine in ten training photos have to another."""
+DOMAIN_MARGIN = 0.68
+"""How far a photo's cosine to its nearest reference must lie on the way from that of a blank to
+the one that nine in ten training photos reach."""
 
 _SAME_PICTURE = 0.95
 _REFERENCES = 2048
@@ -44,11 +45,14 @@ def fit_domain(
     together = torch.from_numpy(groups[some.numpy(), None] == groups[kept.numpy()])
     nearest = similarity(features, references).masked_fill(together, NO_LIMIT).amax(dim=1)
     calibration.references = references.half()
-    calibration.least_cosine = DOMAIN_MARGIN * nearest.quantile(0.1)
+    unrelated = torch.tensor(0.0)
     if photos.blanks is not None:
         blanks = F.normalize(photos.blanks.float(), dim=1)
+        unrelated = (cosines := blanks @ references.T).median()
         # A blank that somebody has labelled is no junk.
-        calibration.blanks = blanks[(blanks @ references.T).amax(dim=1) < _SAME_PICTURE].half()
+        calibration.blanks = blanks[cosines.amax(dim=1) < _SAME_PICTURE].half()
+    usual = nearest.quantile(0.1)
+    calibration.least_cosine = unrelated.minimum(usual).lerp(usual, DOMAIN_MARGIN)
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from hrn import progress
 from hrn.fitting.folds import held_out_folds
 from hrn.fitting.head import HeadFitter
 from hrn.fitting.self_training import fit_whitening
+from hrn.fitting.whitening import Whitening
 from hrn.graphs import gcn
 from hrn.graphs.learned_graph import GraphSettings, train_gcn
 from hrn.labelling.suspects import Suspects
@@ -31,6 +32,7 @@ _MOST_FOR_USUAL = 1000
 _FEWEST_HELD_OUT = 10
 _NEIGHBOURS = 8
 _ROUNDS = 20
+_SHRINKAGE = 0.5
 
 
 class Proposals(NamedTuple):
@@ -67,7 +69,9 @@ def propose(
     is_open = ~torch.from_numpy(photos.tree.at_leaf(photos.labels.numpy()))
     if (fits := fits & is_open).any():
         held = _hidden_in_turn(photos, method, photos.labels[fits])
-        cosines = _cosines_to(photos, leaves, fits)
+        whitening, means = _labelled_means(photos)
+        own = means[TreeIndex(photos.tree).leaf_column[leaves[fits]]]
+        cosines = (whitening.directions(photos.pca.points[fits]) * own).sum(dim=1)
         chances[fits] = _chance_right(held, chances[fits], cosines)
         if not (photos.complete and np.isin(photos.tree.leaves, photos.labels).all()):
             known = _chance_known(held, cosines, photos.pca.points[fits])
@@ -102,8 +106,8 @@ def _hidden_in_turn(photos: HeadFitter, method: Proposer, usual: Tensor) -> _Hel
         hidden = photos.with_labels(photos.labels.index_put((fold,), coarse))
         with progress.listening(None):
             leaves, chances = (values[fold] for values in method(hidden, hidden.pseudo_labels()))
-        whitening = fit_whitening(tree, photos.pca.points, PseudoLabels.as_given(hidden.labels))
-        cosines = whitening.cosines(photos.pca.points[fold])
+        whitening, means = _labelled_means(hidden)
+        cosines = whitening.directions(photos.pca.points[fold]) @ means.T
         rivals = leaves_under(index, coarse) & (whitening.counts > 0)
         rivals &= index.leaves != photos.labels[fold, None]
         novel = cosines.where(rivals, -1).amax(dim=1).where(rivals.any(dim=1), torch.nan)
@@ -112,12 +116,19 @@ def _hidden_in_turn(photos: HeadFitter, method: Proposer, usual: Tensor) -> _Hel
     return _HeldOut(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _cosines_to(photos: HeadFitter, leaves: Tensor, rows: Tensor) -> Tensor:
-    """[n] from the photos that the mask `rows` picks to the labelled photos of their `leaves`."""
-    whitening = fit_whitening(photos.tree, photos.pca.points, PseudoLabels.as_given(photos.labels))
-    columns = torch.searchsorted(torch.from_numpy(photos.tree.leaves), leaves[rows])
-    means = whitening.directions(whitening.means)[columns]
-    return (whitening.directions(photos.pca.points[rows]) * means).sum(dim=1)
+def _labelled_means(photos: HeadFitter) -> tuple[Whitening, Tensor]:
+    """[C, D] not of unit length, so that a product is the mean cosine to a leaf's labelled photos.
+
+    Unlike the cosine to their mean, that does not grow with their number.
+    """
+    tree, points = photos.tree, photos.pca.points
+    whitening = fit_whitening(tree, points, PseudoLabels.as_given(photos.labels), _SHRINKAGE)
+    rows = torch.from_numpy(tree.at_leaf(photos.labels.numpy()))
+    columns = torch.searchsorted(torch.from_numpy(tree.leaves), photos.labels[rows])
+    sums = torch.zeros_like(whitening.means).index_add(
+        0, columns, whitening.directions(points[rows])
+    )
+    return whitening, sums / whitening.counts[:, None].clamp(min=1)
 
 
 def _chance_right(held: _HeldOut, chances: Tensor, cosines: Tensor) -> Tensor:
