@@ -109,5 +109,5 @@ def main() -> None:
     # would take a second of every command.
     gc.set_threshold(200_000)
     # So would the last search, at exit. With torch it must stay, or Triton reports leaks.
-    atexit.register(lambda: "torch" in sys.modules or gc.freeze())
+    atexit.register(lambda: None if "torch" in sys.modules else gc.freeze())
     app()

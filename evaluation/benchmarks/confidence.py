@@ -65,7 +65,7 @@ def coarse(data: str, seed: int, asked: argparse.Namespace) -> Rows:
     )
     sizes = tree.contains(branches[:, None], full.split("train").nodes).sum(axis=1)
     branch = np.random.default_rng(seed).choice(branches[sizes >= min(20, sizes.max())])
-    inside = tree.contains(branch, full.nodes)
+    inside = tree.contains(np.array(branch), full.nodes)
     relabelled = full.table.assign(node=np.where(inside, tree.parent[branch], full.nodes))
     rest = _pruned(replace(full, table=relabelled))
     test = rest.select(inside).split("test")
@@ -157,7 +157,8 @@ def _model(collection: Collection, seed: int, asked: argparse.Namespace, **more:
 
 def _nothing() -> list[Photo]:
     """Frames of one colour, gradients and noise, none of which is among a model's own blanks."""
-    rng, pictures = np.random.default_rng(1), []
+    rng = np.random.default_rng(1)
+    pictures: list[np.ndarray] = []
     for width, height in ((320, 240), (640, 480)):
         pictures += [np.full((height, width, 3), grey, np.uint8) for grey in (2, 60, 200, 250)]
         pictures += [np.tile(rng.integers(256, size=3), (height, width, 1)) for _ in range(3)]

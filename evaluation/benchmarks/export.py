@@ -30,7 +30,7 @@ def in_large_frame(photo: Photo, path: Path) -> Path:
 
 def seconds_for_one(model: Path, photo: Path) -> float:
     """The whole command, with nothing in the feature store."""
-    command = [sys.executable, "-m", "hrn_cli", "predict", photo, "--model", model]
+    command = [sys.executable, "-m", "hrn_cli", "predict", str(photo), "--model", str(model)]
     with tempfile.TemporaryDirectory() as cache:
         start = time.perf_counter()
         subprocess.run(

@@ -53,7 +53,7 @@ def commands(data: str, folder: Path, recipes: dict[str, dict[str, Any]]) -> Ite
 
 def _tiny(architecture: str, folder: Path) -> dict[str, Any]:
     model = timm.create_model(architecture)
-    timm.models.save_for_hf(model, folder / architecture, safe_serialization=True)
+    timm.models.save_for_hf(model, str(folder / architecture), safe_serialization=True)
     return {"backbone": f"local-dir:{folder / architecture}", "image_size": 32}
 
 

@@ -38,7 +38,7 @@ def figures(
     return {
         "leaf OA": 100 * right.mean(),
         "confidence": 100 * paths.leaf_scores.mean(),
-        "calibration error": 100 * calibration_error(paths.leaf_scores, right),
+        "calibration error": 100 * np.float64(calibration_error(paths.leaf_scores, right)),
         "answers right": 100 * answered["right"],
         "at a leaf": 100 * answered["leaf_share"],
     }

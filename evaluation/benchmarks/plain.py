@@ -85,7 +85,7 @@ def authors_steps(
     )
     optimizer = torch.optim.SGD(network.parameters(), 2e-4, momentum=0.9, weight_decay=5e-4)
     states, columns = state_table(tree).to(device), head.method.index.leaf_column
-    network.train().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    network.train().to(memory_format=torch.contiguous_format)
     while True:
         for pixels, rows in loader:
             truth = labels[rows].to(device)

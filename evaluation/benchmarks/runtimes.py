@@ -64,7 +64,7 @@ def runtimes(folder: Path) -> dict[str, Runtime]:
 def plain_loop(runtime: Runtime, paths: list[Path]) -> None:
     for batch in batched(paths, BATCH):
         pictures = [Image.open(path).convert("RGB").resize((SIDE, SIDE)) for path in batch]
-        runtime(np.stack(pictures).transpose(0, 3, 1, 2).astype(np.float32, order="C") / 255)
+        runtime(np.array(pictures).transpose(0, 3, 1, 2).astype(np.float32, order="C") / 255)
 
 
 def main() -> None:

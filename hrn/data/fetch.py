@@ -169,7 +169,7 @@ def _suffix(content: bytes) -> str:
         suffixes[Image.registered_extensions().get(suffix)] = suffix
     try:
         with Image.open(
-            io.BytesIO(content), formats=list(filter(Image.OPEN.get, suffixes))
+            io.BytesIO(content), formats=[kind for kind in suffixes if kind in Image.OPEN]
         ) as image:
             return suffixes[image.format]
     except (OSError, ValueError, Image.DecompressionBombError) as error:

@@ -106,6 +106,7 @@ def _read_queries(names: str | Path | Iterable[str]) -> tuple[list[str], bool]:
             names = source.first(*headers or source.cells.columns).unique()
         else:
             names = source or [entry.name for entry in sorted(path.glob("[!.]*")) if entry.is_dir()]
+    assert isinstance(names, Iterable)
     tidy = (" ".join(name.replace("_", " ").split()) for name in names if isinstance(name, str))
     return list(dict.fromkeys(filter(None, tidy))), typed
 

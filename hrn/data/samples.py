@@ -59,7 +59,7 @@ def list_samples(items: Photos, boxes: str | Path | None = None) -> Iterator[Sam
             found = detections.find(source, folder) if detections and not box else []
             if forgets and sample.row is None:
                 seen.clear()
-            for category, each in found or [("", box)]:
+            for category, each in found or [Detection("", box)]:
                 photo = Photo(source, alias=sample.photo.alias, box=each)
                 name = sample_id(photo.name, each, seen)
                 yield sample._replace(photo=photo, id=name, detected=category)
@@ -134,7 +134,7 @@ def common_folder(sources: Sequence[Any] | np.ndarray) -> Path:
 class Detection(NamedTuple):
     category: str
     """`animal`, `person` or `vehicle`."""
-    box: Box
+    box: Box | None
 
 
 class Detections:

@@ -30,7 +30,7 @@ def check_names(tree: Taxonomy, nodes: np.ndarray, problems: Problems) -> None:
         if counts[involved].any():
             problems.warn(kind, message, rows.get(suspect, ()))
     if skipped := [
-        f"'{name}'" for name in map(tree.name, np.flatnonzero(counts)) if is_stand_in(name)
+        f"'{name}'" for name in map(tree.name, np.flatnonzero(counts).tolist()) if is_stand_in(name)
     ]:
         message = f"Some lineages skip a rank, and a stand-in takes its place: {some(skipped)}."
         problems.warn("skipped-rank", message)

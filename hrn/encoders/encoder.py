@@ -124,8 +124,8 @@ class Encoder[E: Extractor]:
         """Each photo's features, or the reason that it cannot be read."""
         store = FeatureStore() if self.cached else None
         finder = self.finder
-        networks = enumerate([*self.backbones, *([finder] if finder else [])])
-        keys = {id(network): network.key if store else b"%d" % at for at, network in networks}
+        networks: list[Extractor] = [*self.backbones, *filter(None, [finder])]
+        keys = {id(one): one.key if store else b"%d" % at for at, one in enumerate(networks)}
 
         def work(batch: Sequence[Photo]) -> Sequence[Encoded | HrnError]:
             try:

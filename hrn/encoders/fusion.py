@@ -49,7 +49,7 @@ def fused(model: Any, dtype: torch.dtype) -> Any:
     return copy.eval()
 
 
-def _fold(block: nn.Module, layer_scale: str, linear: nn.Linear) -> None:
+def _fold(block: nn.Module, layer_scale: str, linear: Any) -> None:
     if (gamma := getattr(getattr(block, layer_scale), "gamma", None)) is not None:
         linear.weight *= gamma[:, None]
         if linear.bias is not None:
@@ -62,7 +62,7 @@ def _pack(block: Any, dtype: torch.dtype) -> None:
     attention.qkv, attention.proj = PackedLinear(attention.qkv), PackedLinear(attention.proj)
     # In bf16, plain products are faster than torch's fused attention.
     attention.fused_attn = dtype == torch.float32
-    if type(mlp) is Mlp:
+    if type(block.mlp) is Mlp:
         gelu = {"GELU": "none", "GELUTanh": "tanh"}.get(type(mlp.act).__name__)
         gelu = getattr(mlp.act, "approximate", gelu)
         mlp.fc1, mlp.fc2 = PackedLinear(mlp.fc1, gelu), PackedLinear(mlp.fc2)

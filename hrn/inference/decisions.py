@@ -155,7 +155,7 @@ def _sure(scores: np.ndarray, thresholds: Thresholds) -> np.ndarray:
 class ShiftWatch:
     """Notices a batch of photos that is unlike those that the model learned from."""
 
-    def __init__(self, tree: Taxonomy, state: State) -> None:
+    def __init__(self, tree: Taxonomy) -> None:
         self._top, self._photos, self._unfamiliar = tree.slices[0], 0, 0
 
     def see(self, probabilities: np.ndarray) -> None:

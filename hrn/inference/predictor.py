@@ -227,7 +227,8 @@ class Predictor(ABC):
 
         blocks, done = map(keyed, blocks), 0
         for block in blocks:
-            if (ranking := distributed.from_first(checkpoint and checkpoint.get(keys[0]))) is None:
+            stored = checkpoint.get(keys[0]) if checkpoint else None
+            if (ranking := distributed.from_first(stored)) is None:
                 blocks = chain([block], blocks)
                 break
             done += len(block)
@@ -235,7 +236,7 @@ class Predictor(ABC):
             yield block, ranking
         if done:
             log.info(f"Going on after the {done:,} rows that were already answered.")
-        watch = ShiftWatch(self.tree, self.held_out)
+        watch = ShiftWatch(self.tree)
 
         def rank(rows: Block, results: Results) -> Ranking:
             probabilities, whitened, errors = self.score(results)

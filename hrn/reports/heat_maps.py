@@ -57,7 +57,7 @@ def cropped(maps: np.ndarray, box: Box, side: int) -> np.ndarray:
     x, y, width, height = box
     extent = np.multiply([x, y, x + width, y + height], maps.shape[:0:-1] * 2).tolist()
     how = (side, side), Image.Transform.EXTENT, extent, Image.Resampling.BILINEAR
-    return np.stack([Image.fromarray(heat).transform(*how) for heat in maps])
+    return np.stack([np.asarray(Image.fromarray(heat).transform(*how)) for heat in maps])
 
 
 @torch.inference_mode(False)

@@ -70,12 +70,10 @@ def select(train: Collection, config: Config, encoder: Encoder[Backbone]) -> Sel
         encoder = replace(encoder, views=_select_views(judge, encoder, asked))
         unseen = np.setdiff1d(tree.leaves, train.nodes)
         coarse = np.unique(train.nodes[~tree.at_leaf(train.nodes)])
-        wanted = tree.contains(coarse[:, None], unseen).any(axis=0).sum()
+        wanted = int(tree.contains(coarse[:, None], unseen).any(axis=0).sum())
         needs_names = config.self_training and wanted > _FEW_LEAVES * len(tree.leaves)
-        encoder, comparisons = (
-            _select_backbones(judge, encoder, asked, needs_names),
-            judge.comparisons,
-        )
+        encoder = _select_backbones(judge, encoder, asked, needs_names)
+        comparisons = judge.comparisons
     else:
         progress.log.info("There are too few leaf labels to compare encoders, so all are used.")
     config = replace(
@@ -187,8 +185,10 @@ def compare_on_held_out(
     scores = {}
     for name, (photos, validation) in options.items():
         held = ~torch.isin(torch.arange(len(photos.labels)), rows)
-        parts = [(photos.features[held], photos.labels[held]), *filter(None, [validation])]
-        features, labels = (torch.cat([part[at] for part in parts]) for at in (0, 1))
+        features, labels = photos.features[held], photos.labels[held]
+        if validation:
+            features = torch.cat([features, validation.features])
+            labels = torch.cat([labels, validation.labels])
         tree, pca, targets = photos.tree, photos.pca, photos.pseudo_labels(rows)
         whitening = fit_whitening(tree, pca.points, targets, photos.config.shrinkage)
         at_leaf = torch.from_numpy(tree.at_leaf(labels.numpy()))

@@ -252,7 +252,7 @@ class _Finder:
     @cached_property
     def _respelled(self) -> dict[str, list[int]]:
         """Nodes by their other spelling: `major` for `Parus > Parus major`, and the reverse."""
-        named = defaultdict(list)
+        named: dict[str, list[int]] = defaultdict(list)
         for node, path in enumerate(self.tree.paths):
             if len(path) > 1:
                 prefix, name = f"{self._key(path[-2])} ", self._key(path[-1])

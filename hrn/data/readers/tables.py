@@ -146,7 +146,7 @@ class PhotoTable:
                 f"'{', '.join(text.iloc[at])}' is not a box inside the photo. Give "
                 f"{', '.join(BOX_COLUMNS)} as fractions from 0 to 1, or leave all four blank."
             )
-            self.problems.error("bad-box", message, [at])
+            self.problems.error("bad-box", message, [int(at)])
         return np.where(valid[:, None], np.c_[start, end - start].round(6), np.nan)
 
     def observation_columns(self) -> list[str]:

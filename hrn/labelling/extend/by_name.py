@@ -24,7 +24,9 @@ def graft_name(model: Model, path: NodePath) -> Model:
     nothing = torch.zeros(model.calibration.prototypes.shape[1])
     grown = graft(model, [NewLeaf(path, nothing, torch.zeros(0, width))])
     tree, calibration = grown.tree, grown.calibration
-    named = [*calibration.named_nodes.tolist(), tree.index(path)]
+    new = tree.index(path)
+    assert new is not None
+    named = [*calibration.named_nodes.tolist(), new]
     rivals = [leaf for leaf in tree.leaves.tolist() if leaf not in named]
     calibration.named_nodes = torch.tensor(named)
     calibration.name_texts = tower.nodes(tree, named + rivals, grown.device)
