@@ -10,14 +10,14 @@ from hrn.encoders.names import TextTower
 from hrn.fitting import self_training
 from hrn.inference.assessment import assess
 
-from .common import arguments, frozen_model, photos, show
+from .common import LIGHT, arguments, frozen_model, photos, show
 
 _DINO = {"backbone": SMALL_VIT, "image_size": 224, "second_look": True}
 _BOTH = _DINO | {"backbone": f"{SMALL_VIT}+{SIGLIP}"}
 
 VARIANTS: dict[str, tuple[dict[str, Any], Any]] = {
     "DINOv2, one look at 308 px": ({"backbone": SMALL_VIT}, nullcontext()),
-    "a second look at 168 px": (_DINO | {"image_size": 168}, nullcontext()),
+    "a second look at 168 px": (LIGHT, nullcontext()),
     "a second look at 224 px": (_DINO, nullcontext()),
     "and SigLIP 2": (_BOTH, patch.object(TextTower, "of", return_value=None)),
     "and names": (_BOTH, nullcontext()),

@@ -24,7 +24,7 @@ def main() -> None:
         if asked.names_alone:
             nodes = np.where(collection.table["split"] == "test", collection.nodes, ROOT)
             collection = replace(collection, table=collection.table.assign(node=nodes))
-        model = trained(collection, relabel=ratio, seed=seed).model
+        model = trained(collection, relabel=ratio, seed=seed, **asked.encoder).model
         metrics = assess(model, collection.split("test")).metrics
         figures = {name: metrics[name] for name in FIGURES} | {
             f"{row['accuracy']}: {name}": row[name]

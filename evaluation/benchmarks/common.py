@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from rich.console import Console
 
-from hrn.config import Config
+from hrn.config import SMALL_VIT, Config
 from hrn.data.collection import Collection
 from hrn.data.read import read_collection
 from hrn.encoders.backbone import Backbone
@@ -22,6 +22,7 @@ from hrn.training.recipes import Trained, fit_model
 from hrn.training.setup import as_training_sees, resolve
 
 BENCHMARKS = ("cub", "aircraft", "cars")
+LIGHT: dict[str, Any] = {"backbone": SMALL_VIT, "image_size": 168, "second_look": True}
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -32,6 +33,14 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
         "--validate",
         action="store_true",
         help="score a fifth of the training photos in place of the test split, to choose settings",
+    )
+    parser.add_argument(
+        "--light",
+        dest="encoder",
+        action="store_const",
+        const=LIGHT,
+        default={},
+        help="in place of --backbone auto, the cheapest encoder that it can choose",
     )
     return parser
 

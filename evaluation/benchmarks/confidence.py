@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from hrn.config import SMALL_VIT
 from hrn.data.collection import Collection
 from hrn.encoders.embedding import embed
 from hrn.images.photo import Photo
@@ -151,8 +150,7 @@ def _pruned(collection: Collection) -> Collection:
 
 
 def _model(collection: Collection, seed: int, asked: argparse.Namespace, **more: Any) -> Model:
-    encoder = {"backbone": asked.backbone, "image_size": asked.image_size, "second_look": True}
-    return frozen_model(collection, seed=seed, **encoder, **more)
+    return frozen_model(collection, seed=seed, **asked.encoder, **more)
 
 
 def _nothing() -> list[Photo]:
@@ -171,8 +169,6 @@ def _nothing() -> list[Photo]:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--backbone", default=SMALL_VIT)
-    parser.add_argument("--image-size", type=int, default=168)
     asked = parser.parse_args()
     for name in asked.only:
         table = pd.DataFrame(

@@ -166,7 +166,7 @@ def plot(rows: list[Row], path: Path) -> None:
     ):
         for (names, runs), arm in product(own.groupby("names", sort=False), ("asked", "random")):
             means = runs.groupby("a leaf")[arm].mean()
-            style = "-" if names == "read" else "--"
+            style = "--" if names == "unread" and own["names"].nunique() > 1 else "-"
             axes.plot(
                 means, style, color=BLUE if arm == "asked" else GREY, label=f"{arm}, names {names}"
             )
@@ -178,8 +178,10 @@ def plot(rows: list[Row], path: Path) -> None:
     figure.savefig(path)
 
 
-def _experts(collection: Collection, seed: int, folder: str) -> Iterator[tuple[str, Expert]]:
-    config, device = resolve(recipe="frozen")
+def _experts(
+    collection: Collection, seed: int, folder: str, settings: dict[str, Any]
+) -> Iterator[tuple[str, Expert]]:
+    config, device = resolve(recipe="frozen", **settings)
     encoder = pretrained_encoder(config, device)
     tower = TextTower.of(encoder, spelled_out(config, device).backbone)
     features = embed(encoder, collection.photos).numpy()
@@ -187,7 +189,8 @@ def _experts(collection: Collection, seed: int, folder: str) -> Iterator[tuple[s
     expert = Expert(
         collection.tree, features, collection.nodes, is_test, encoder, tower, seed, folder
     )
-    yield "read", expert
+    if tower:
+        yield "read", expert
     yield "unread", replace(expert, tower=None)
 
 
@@ -200,8 +203,10 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         for data, seed in product(asked.data, range(asked.seeds)):
             collection = photos(data, seed, asked.validate)
-            for (names, expert), part in product(_experts(collection, seed, folder), rows):
-                if names == "read" or part == "curves":
+            for (names, expert), part in product(
+                _experts(collection, seed, folder, asked.encoder), rows
+            ):
+                if names == "read" or part == "curves" or asked.encoder:
                     about = {"data": collection.name, "names": names}
                     rows[part] += [about | row for row in PARTS[part](expert)]
     for part, found in rows.items():

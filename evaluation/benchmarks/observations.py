@@ -52,7 +52,7 @@ def main() -> None:
         for seed in range(asked.seeds):
             collection, rng = photos(data, seed, asked.validate), np.random.default_rng(seed)
             classifier, test = (
-                Classifier(frozen_model(collection, seed=seed)),
+                Classifier(frozen_model(collection, seed=seed, **asked.encoder)),
                 collection.split("test"),
             )
             # The sets name no observations, so three photos of one leaf stand for one.
