@@ -22,12 +22,10 @@ from hrn.fitting.head import HeadFitter
 from hrn.labelling.contact_sheet import write_contact_sheet
 from hrn.labelling.proposals import METHODS, PHOTO_SETTINGS, by_graph, propose
 from hrn.labelling.suspects import find_suspects
-from hrn.taxonomy import ROOT
 from hrn.training.recipes import head_fitter
 from hrn.training.setup import as_training_sees, resolve
 
-from .common import photos, show
-from .scenarios import quarter_of_leaves, unlisted_leaves
+from .common import LIGHT, photos, show
 
 Row = dict[str, Any]
 
@@ -71,20 +69,6 @@ def swaps(truth: Collection, seed: int) -> Iterator[Row]:
     yield {"case": "swaps", "swapped": len(swapped), "listed": len(listed), "found": found}
 
 
-def unlisted(truth: Collection, seed: int) -> Iterator[Row]:
-    """With a quarter of the leaves gone from the tree, which photos are left without a proposal."""
-    given = unlisted_leaves(truth, seed)
-    is_gone = np.isin(truth.nodes, quarter_of_leaves(truth.tree, seed))
-    fitter = _fitter(given, seed)
-    inferred = fitter.pseudo_labels()
-    none = propose(fitter, inferred, METHODS["self-training"], given.nodes).leaves == ROOT
-    yield {
-        "case": "no proposal",
-        "unlisted leaves": 100 * none[is_gone].mean(),
-        "listed leaves": 100 * none[~is_gone & ~given.tree.at_leaf(given.nodes)].mean(),
-    }
-
-
 def memory(truth: Collection, seed: int) -> Iterator[Row]:
     """All that follows embedding, on noisy copies of the features. The peak is the process's."""
     rows = np.resize(np.arange(len(truth)), _MANY)
@@ -106,12 +90,12 @@ def _noisy(features: Tensor) -> Tensor:
 
 
 def _fitter(given: Collection, seed: int) -> HeadFitter:
-    config, device = resolve(recipe="frozen", seed=seed)
+    config, device = resolve(recipe="frozen", seed=seed, **LIGHT)
     return head_fitter(as_training_sees(given, config), pretrained_encoder(config, device), config)
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (proposals, swaps, unlisted, memory)}
+    tables = {table.__name__: table for table in (proposals, swaps, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("data", nargs="+", help="benchmarks' names, label tables or folders")
