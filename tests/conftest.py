@@ -17,10 +17,14 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def few_folds(request, monkeypatch):
-    """Tests that only need some model calibrate it on two folds, which halves their time."""
-    if "quick" in request.fixturenames and "seeded" not in request.node.name:
-        monkeypatch.setattr("hrn.fitting.folds.ENOUGH_HELD_OUT", 25)
+def short_runs(request, monkeypatch):
+    """Most tests only need some model. Two folds and an empty report take a third of the time."""
+    if "quick" not in request.fixturenames or "seeded" in request.node.nodeid:
+        return
+    monkeypatch.setattr("hrn.fitting.folds.ENOUGH_HELD_OUT", 25)
+    if not any(word in request.node.nodeid for word in ("report", "cnn2graph", "awkward", "depth")):
+        monkeypatch.setattr("hrn.training.saving.illustrations", lambda *_: {})
+        monkeypatch.setattr("hrn.training.saving.write_report", lambda path, *_, **__: path.touch())
 
 
 @pytest.fixture(scope="session")

@@ -76,7 +76,14 @@ def test_format_2_answers_explains_and_extends(run):
     assert Path("new/anchors.zip").exists() == ("cnn2" in run)
 
 
-@pytest.mark.parametrize("run", ["finetune-hrn", "frozen-c-hmcnn", "frozen-cnn2gnn", "paper-chang"])
+@pytest.mark.parametrize(
+    "run",
+    [
+        "finetune-hrn",
+        "frozen-cnn2gnn",
+        *(pytest.param(r, marks=pytest.mark.slow) for r in ("frozen-c-hmcnn", "paper-chang")),
+    ],
+)
 def test_format_2_exports(run):
     classifier, picture = hrn.load(run, "cpu"), np.full((32, 32, 3), (200, 90, 30), np.uint8)
     session = onnxruntime.InferenceSession(classifier.export("model.onnx"))

@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from hrn.metrics.paths import Paths, best_paths
-from hrn.models.calibration import NO_LIMIT, NOVELTY, UNFAMILIAR, Calibration, similarity
+from hrn.models.calibration import NO_LIMIT, NOVELTY, Calibration, similarity
 from hrn.models.head import Head
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.tree_index import TreeIndex
@@ -20,10 +20,10 @@ from hrn.taxonomy import ROOT, Taxonomy
 _RARER_PER_LEVEL = 5
 """An unknown family is this much rarer than an unknown species, and so on up."""
 _FEWEST_FOR_GATES = 20
-LET_THROUGH = (0.02, 0.1)
-"""The share of a hidden node's photos that may get another: above the last level, and at it."""
-MOST_STOPPED = (0.005, 0.1, 0.18)
-"""The share of known photos that a limit may stop: at the top, in between, and at the last."""
+_LIMIT_MARGIN = 0.01
+LIMITS = {"top": (0.02, 0.005), "mid": (0.02, 0.1), "last": (0.2, 0.18)}
+"""By level: the share of an unknown node's photos that may pass its limit, and the largest share
+of known photos that the limit may stop to achieve that."""
 
 
 class HeldOutOutputs(NamedTuple):
@@ -64,9 +64,10 @@ def calibrate(
     def predicted() -> Paths:
         return best_paths(tree, calibration(index, held.evidence, familiarity).numpy())
 
+    # The temperatures are for known leaves, and must not make up for what the limits take.
+    limits, calibration.limits = calibration.limits, torch.full_like(calibration.limits, NO_LIMIT)
     _fit_softmax(calibration, index, held, torch.from_numpy(predicted().nodes), complete)
-    if at_leaf.sum() >= _FEWEST_FOR_GATES:
-        _fit_limits(calibration, index, HeldOutOutputs(*(field[at_leaf] for field in held)))
+    calibration.limits = limits
     nodes, scores = map(torch.from_numpy, predicted())
     calibration.held_out_observations = held.observations[at_leaf].unique(return_inverse=True)[1]
     calibration.held_out_scores = scores[at_leaf]
@@ -75,38 +76,27 @@ def calibrate(
 
 
 def _fit_gates(calibration: Calibration, index: TreeIndex, cosines: Tensor, labels: Tensor) -> None:
-    """Hide each photo's own node at a level, and it looks as one from an unknown node would."""
-    familiar = cosines.amax(dim=1)
-    own, leaf_paths = index.ancestors[labels], index.ancestors[index.leaves]
-    for level in range(len(index.sizes)):
-        # A level with one node has nothing left when it is hidden, so the next one stands in.
-        hidden = next((at for at in range(level, len(index.sizes)) if index.sizes[at] > 1), level)
-        others = cosines.masked_fill(own[:, hidden, None] == leaf_paths[:, hidden], -1)
-        novel = others.amax(dim=1)[own[:, hidden] != ROOT]
-        if len(novel) >= _FEWEST_FOR_GATES:
-            prior = NOVELTY / _RARER_PER_LEVEL ** min(2, len(index.sizes) - 1 - level)
-            calibration.gates[level] = _logistic(familiar, novel, prior)
-
-
-def _fit_limits(calibration: Calibration, index: TreeIndex, held: HeldOutOutputs) -> None:
-    """Set each level's limit so that few photos of a hidden node would be given another.
+    """Hide each photo's own node at a level, and it looks as one from an unknown node would.
 
     The gates expect unknown nodes to be rare. The limits hold even for a folder full of them.
     """
-    familiar, depth = held.similarity.amax(dim=1), len(index.sizes)
-    own, paths = index.ancestors[held.labels], index.ancestors[:-1]
-    for level, nodes in enumerate(index.slices):
-        rows = own[:, level] != ROOT
-        if index.sizes[level] < 2 or rows.sum() < _FEWEST_FOR_GATES:
+    familiar, last = cosines.amax(dim=1), len(index.sizes) - 1
+    own, leaf_paths = index.ancestors[labels], index.ancestors[index.leaves]
+    for level in range(last + 1):
+        # A level with one node has nothing left when it is hidden, so the next one stands in.
+        hidden = next((at for at in range(level, last + 1) if index.sizes[at] > 1), level)
+        others = cosines.masked_fill(own[:, hidden, None] == leaf_paths[:, hidden], -1)
+        novel = others.amax(dim=1)[own[:, hidden] != ROOT]
+        if len(novel) < _FEWEST_FOR_GATES:
             continue
-        hidden = own[rows, level, None] == paths[:, level]
-        novel = held.similarity[rows].masked_fill(hidden[:, index.leaves], -1).amax(dim=1)
-        evidence = held.evidence[rows].masked_fill(hidden, IMPOSSIBLE)
-        sure = calibration(index, evidence, novel)[:, nodes].amax(dim=1) > UNFAMILIAR[min(level, 1)]
-        allowed = LET_THROUGH[level == depth - 1]
-        needed = novel.masked_fill(~sure, NO_LIMIT).quantile(1 - allowed, interpolation="higher")
-        cost = MOST_STOPPED[2 if level == depth - 1 and level else min(level, 1)]
-        calibration.limits[level] = needed.minimum(familiar.quantile(cost) - 0.01)
+        prior = NOVELTY / _RARER_PER_LEVEL ** min(2, last - level)
+        calibration.gates[level] = _logistic(familiar, novel, prior)
+        if hidden == level:
+            let_through, stopped = LIMITS[
+                "top" if not level else "last" if level == last else "mid"
+            ]
+            needed, affordable = novel.quantile(1 - let_through), familiar.quantile(stopped)
+            calibration.limits[level] = needed.minimum(affordable - _LIMIT_MARGIN)
 
 
 def _logistic(familiar: Tensor, novel: Tensor, prior: float) -> Tensor:

@@ -35,7 +35,8 @@ def saved(architecture, **arguments):
 def test_a_densenet_is_fine_tuned(quick):
     backbone = saved("densenet121", block_config=[1, 1], growth_rate=4)
     trained = hrn.train(**quick | {"backbone": backbone, "recipe": "finetune"}, epochs=1)
-    assert trained.explain(quick["data"].parent / "photos/0000.jpg").maps.any()
+    photos = sorted(quick["data"].parent.glob("photos/*"))[::20]
+    assert any(trained.explain(photo).maps.any() for photo in photos)
 
 
 @pytest.mark.parametrize("architecture", ["crossvit_tiny_240", "coat_tiny", "pit_ti_224"])

@@ -21,6 +21,7 @@ import hrn
 from hrn.encoders.encoder import Views
 from hrn.images.photo import Photo
 from hrn.inference import export, exported
+from hrn.inference.decisions import thresholds_for
 from hrn.inference.exported_file import OPENING, read
 from hrn.web.server import Server
 from hrn.web.service import service_app
@@ -98,12 +99,16 @@ def test_the_docs_snippet_gives_predicts_answer(kind, photos, request):
     model = request.getfixturevalue(kind)
     shutil.copy(model.file, "birds.onnx")
     wanted = model.classifier.probabilities(photos).to_numpy()
-    labels, code = model.classifier.predict(photos, 0.9)["label"], snippet("python")
+    # These tiny models are too weak to answer at the accuracies that the file lists.
+    labels, held_out = model.classifier.predict(photos, 0.5)["label"], model.classifier.held_out
+    lenient = repr(thresholds_for(held_out, 0.5)._asdict())
+    code = snippet("python").replace('about["thresholds"]["0.95"]', lenient)
     for photo, probabilities, label in zip(photos, wanted, labels, strict=True):
-        exec(code.replace("photos/0002.jpg", photo.as_posix()).replace("0.95", "0.9"), found := {})
+        exec(code.replace("photos/0002.jpg", photo.as_posix()), found := {})
         np.testing.assert_allclose(found["probabilities"][0], probabilities, atol=1e-3)
         assert found["answer"].split(" > ")[-1] == label
     assert kind == "paper" or labels.any()
+    assert found["about"]["thresholds"]["0.95"] == thresholds_for(held_out, 0.95)._asdict()
 
 
 def test_the_graph_alone_joins_the_backbones_and_averages(elaborate, photos):

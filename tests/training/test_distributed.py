@@ -45,6 +45,7 @@ def torchrun(*arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_two_processes_have_the_gradients_of_one(tiny_vit, monkeypatch):
     monkeypatch.setenv("HRN_PRECISION", "fp32")
     Path("step.py").write_text(ONE_STEP)

@@ -131,8 +131,8 @@ def test_cars_in_the_original_layout(nested, save):
     ("name", "sizes", "kept"),
     [
         ("cub", [5994, 5794], [4200, 3000, 1800, 600]),
-        ("aircraft", [6667, 3333], [4700, 3367, 2067, 700]),
-        ("cars", [8144, 8041], [5796, 4123, 2531, 917]),
+        pytest.param("aircraft", [6667, 3333], [4700, 3367, 2067, 700], marks=pytest.mark.slow),
+        pytest.param("cars", [8144, 8041], [5796, 4123, 2531, 917], marks=pytest.mark.slow),
     ],
 )
 def test_official_lists(name, sizes, kept, real_data, jpeg):
