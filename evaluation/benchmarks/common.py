@@ -42,6 +42,12 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
         default={},
         help="in place of --backbone auto, the cheapest encoder that it can choose",
     )
+    parser.add_argument(
+        "--backbone",
+        dest="encoder",
+        default={},
+        type=lambda name: {"backbone": name, "image_size": 224},
+    )
     return parser
 
 

@@ -203,10 +203,9 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         for data, seed in product(asked.data, range(asked.seeds)):
             collection = photos(data, seed, asked.validate)
-            for (names, expert), part in product(
-                _experts(collection, seed, folder, asked.encoder), rows
-            ):
-                if names == "read" or part == "curves" or asked.encoder:
+            experts = list(_experts(collection, seed, folder, asked.encoder))
+            for (names, expert), part in product(experts, rows):
+                if expert is experts[0][1] or part == "curves":
                     about = {"data": collection.name, "names": names}
                     rows[part] += [about | row for row in PARTS[part](expert)]
     for part, found in rows.items():

@@ -131,7 +131,7 @@ def _select_backbones(
     if siglip:
         if dino.device.type != "cuda":  # it costs three looks of DINOv2, so it gets only one
             views = replace(views, averaging=asked.averaging or "none")
-        if not asked.second_look:  # only DINOv2 finds the subject
+        if not (asked.second_look or judge.won_clearly("second look")):  # it finds no subject
             candidates["SigLIP 2"] = Encoder(siglip, replace(views, second_look=False))
         candidates["both"] = balanced(replace(encoder, views=views), judge.photos)
     return judge.best("backbone", candidates)
@@ -159,6 +159,11 @@ class _Judge:
         }
         self.comparisons += (comparisons := _verdict(question, scores))
         return next(options[one.option] for one in comparisons if one.chosen)
+
+    def won_clearly(self, question: str) -> bool:
+        """Whether the first option of `question` beat the others by more than a tie."""
+        losses = [one.loss for one in self.comparisons if one.question == question]
+        return len(losses) > 1 and losses[0] * (1 + TIE) + _NEGLIGIBLE_LOSS < min(losses[1:])
 
 
 def cross_validate(features: Tensor, labels: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
