@@ -20,7 +20,7 @@ from hrn.taxonomy import ROOT, Taxonomy
 _RARER_PER_LEVEL = 5
 """An unknown family is this much rarer than an unknown species, and so on up."""
 _FEWEST_FOR_GATES = 20
-_LIMIT_MARGIN = 0.01
+_LIMIT_MARGIN = 0.006
 LIMITS = {"top": (0.02, 0.005), "mid": (0.02, 0.1), "last": (0.2, 0.18)}
 """By level: the share of an unknown node's photos that may pass its limit, and the largest share
 of known photos that the limit may stop to achieve that."""

@@ -86,5 +86,10 @@ class Whitening(NamedTuple):
 
 
 def shape_neck(neck: Neck, pca: PCA, whitening: Whitening) -> None:
+    """Whiten, and then rotate, which changes no cosine.
+
+    What tells a few leaves apart lies along a few principal axes, where a head's ReLU would cut it.
+    """
+    noise = torch.randn(neck.width, neck.width, generator=torch.Generator().manual_seed(0))
     neck.centre.copy_(pca.centre)
-    neck.projection.copy_(pca.axes @ whitening.whitener)
+    neck.projection.copy_(pca.axes @ whitening.whitener @ torch.linalg.qr(noise).Q)

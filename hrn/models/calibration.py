@@ -20,7 +20,7 @@ OPEN_GATE = (0.0, 30.0)
 """The slope and offset of a gate that lets everything through."""
 NO_LIMIT = -2.0
 """Below any cosine."""
-UNFAMILIAR = (0.4, 0.7)
+UNFAMILIAR = (0.4, 0.78)
 """The most probability that an unfamiliar photo gives a node: at the top level, and below it.
 Each is less than an answer there needs by default."""
 

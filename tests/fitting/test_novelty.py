@@ -86,3 +86,13 @@ def test_frames_of_one_observation_are_one_piece_of_evidence(blobs):
     assert not shortfall(answerer(WORLD, features, labels).held_out, 0.95)
     bursts = answerer(WORLD, features, labels, observations=labels.numpy())
     assert "24 held-out observations" in shortfall(bursts.held_out, 0.95)
+
+
+def test_two_far_leaves_are_told_apart_in_every_fold():
+    """Their difference lies along one principal axis, which the head's ReLU must not cut."""
+    tree = Taxonomy("ofs", [("A", "p", "w"), ("B", "q", "x")])
+    labels = torch.from_numpy(tree.leaves).repeat_interleave(24)
+    features = torch.randn(48, 600, generator=torch.manual_seed(0))
+    features[:, 0] += 40 * (labels == labels[0])
+    answer = answerer(tree, features, labels, config=HeadSettings(steps=1))
+    assert answer.held_out["held_out_right"].all()
