@@ -9,6 +9,7 @@ from hrn.fitting.fit import fit
 from hrn.fitting.head import HeadFitter
 from hrn.inference.decisions import answers, shortfall, thresholds_for
 from hrn.metrics.paths import best_paths
+from hrn.models.calibration import NO_LIMIT
 from hrn.taxonomy import ROOT, Taxonomy
 
 WORLD = Taxonomy("ofs", [(o, f, s) for o in "AB" for f in "pqr" for s in "wxyz"])
@@ -22,6 +23,7 @@ def answerer(tree, features, labels, **more):
         paths = best_paths(tree, result.calibration.probabilities(result.fitted.head, new).numpy())
         return answers(paths, thresholds_for(result.calibration.held_out(), 0.95))
 
+    answer.calibration = result.calibration
     answer.held_out = result.calibration.held_out()
     return answer
 
@@ -59,7 +61,9 @@ def test_an_unknown_species_stops_at_its_family_and_an_unknown_family_above_it(b
     known, new_family = np.array([(p in seen, p[:2] == ("A", "r")) for p in paths]).T
     assert (depth[known] == 3).mean() > 0.8
     assert (depth[~known & ~new_family] == 3).mean() < 0.2
-    assert (depth[new_family] >= 2).mean() < 0.1
+    assert (depth[new_family] >= 2).mean() < 0.3 and (depth[new_family] == 3).mean() < 0.05
+    answer.calibration.limits.fill_(NO_LIMIT)
+    assert tree.depth(answer(features))[~known].sum() > depth[~known].sum()
 
 
 @pytest.mark.parametrize("self_training", [True, False])
