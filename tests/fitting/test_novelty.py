@@ -9,7 +9,6 @@ from hrn.fitting.fit import fit
 from hrn.fitting.head import HeadFitter
 from hrn.inference.decisions import answers, shortfall, thresholds_for
 from hrn.metrics.paths import best_paths
-from hrn.models.calibration import NO_LIMIT
 from hrn.taxonomy import ROOT, Taxonomy
 
 WORLD = Taxonomy("ofs", [(o, f, s) for o in "AB" for f in "pqr" for s in "wxyz"])
@@ -62,8 +61,8 @@ def test_an_unknown_species_stops_at_its_family_and_an_unknown_family_above_it(b
     assert (depth[known] == 3).mean() > 0.8
     assert (depth[~known & ~new_family] == 3).mean() < 0.2
     assert (depth[new_family] >= 2).mean() < 0.3 and (depth[new_family] == 3).mean() < 0.05
-    answer.calibration.limits.fill_(NO_LIMIT)
-    assert tree.depth(answer(features))[~known].sum() > depth[~known].sum()
+    answer.calibration.limits[-1] = 1
+    assert tree.depth(answer(features)).max() == 2
 
 
 @pytest.mark.parametrize("self_training", [True, False])
