@@ -27,7 +27,7 @@ from hrn.models.pseudo_labels import PseudoLabels
 from hrn.taxonomy import ROOT, NodePath, Taxonomy
 
 _RATE = 2e-3
-_STEPS = 40
+_STEPS = 80
 _STEPS_WITHOUT_NECK = 150
 """On features that are not whitened, the nearest prototype is a poorer start."""
 _MOST_HARD_CASES = 1024
