@@ -181,7 +181,7 @@ class Taxonomy:
     def to_anytree(self) -> Node:
         """The forest under one nameless root. Each node carries its `index`."""
         nodes = {ROOT: Node("", index=ROOT)}
-        for node, parent in enumerate(self.parent):
+        for node, parent in enumerate(self.parent.tolist()):
             nodes[node] = Node(self.name(node), parent=nodes[parent], index=node)
         return nodes[ROOT]
 

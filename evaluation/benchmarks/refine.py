@@ -73,7 +73,7 @@ def memory(truth: Collection, seed: int) -> Iterator[Row]:
     """All that follows embedding, on noisy copies of the features. The peak is the process's."""
     rows = np.resize(np.arange(len(truth)), _MANY)
     given, few = relabel(truth.select(rows), _RATIO, seed), _fitter(truth, seed)
-    features = torch.cat([_noisy(few.features[some]) for some in np.array_split(rows, 100)])
+    features = torch.cat([_noisy(few.features[some]) for some in torch.tensor(rows).chunk(100)])
     fitter = replace(few, features=features, labels=torch.from_numpy(given.nodes))
     inferred = fitter.pseudo_labels()
     suspects = find_suspects(fitter, inferred)

@@ -45,7 +45,7 @@ def boxes(collection: Collection, folder: Path, settings: dict[str, Any]) -> dic
     crops["split"] = np.where(crops.groupby("label").cumcount() < 5, "train", "test")
     for number, source in enumerate(crops["image"]):
         crop = Image.open(source)
-        frame = Image.fromarray(rng.integers(0, 256, (6, 8, 3), np.uint8)).resize(tuple(FRAME))
+        frame = Image.fromarray(rng.integers(0, 256, (6, 8, 3), np.uint8)).resize(FRAME)
         frame.paste(crop, tuple(corner := rng.integers(0, FRAME - crop.size)))
         frame.save(file := folder / f"{number}.jpg", quality=90)
         box = np.r_[corner / FRAME, crop.size / FRAME].round(4).tolist()

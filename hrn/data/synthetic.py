@@ -101,5 +101,6 @@ def _scene(creature: Image.Image, size: int, rng: np.random.Generator) -> Image.
     scene = ground.resize((size, size), Image.Resampling.BICUBIC).filter(ImageFilter.SMOOTH)
     side = math.ceil(size * rng.uniform(0.6, 0.95))
     turned = creature.rotate(rng.uniform(-50, 50), Image.Resampling.BILINEAR).resize((side, side))
-    scene.paste(turned, tuple(rng.integers(size - side + 1, size=2).tolist()), turned)
+    left, top = rng.integers(size - side + 1, size=2).tolist()
+    scene.paste(turned, (left, top), turned)
     return scene

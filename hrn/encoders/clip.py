@@ -5,7 +5,7 @@ Only the tensors of the tower that is asked for are read.
 
 import json
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -138,19 +138,19 @@ def _text_tower(name: str, device: torch.device) -> tuple[Any, Any]:
 def _tokenizer(name: str) -> Callable[[list[str]], Tensor]:
     """open_clip's, except that a published `tokenizer.json` is read without transformers."""
     import open_clip
-    from tokenizers import Tokenizer
+    from tokenizers import Padding, Tokenizer, Truncation
 
     text = _config(name)["model_cfg"]["text_cfg"]
     if "hf_tokenizer_name" not in text:
         return open_clip.get_tokenizer(_located(name))
-    tokenizer = Tokenizer.from_file(str(published_file(name, "tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(published_file(name, "tokenizer.json"))).compile()
     pad = json.loads(published_file(name, "tokenizer_config.json").read_bytes())["pad_token"]
     length = text.get("context_length", open_clip.tokenizer.DEFAULT_CONTEXT_LENGTH)
-    tokenizer.enable_truncation(length)
-    tokenizer.enable_padding(length=length, pad_id=tokenizer.token_to_id(pad))
+    padding = Padding(pad_id=tokenizer.get_vocab()[pad], length=length)
+    encode = partial(tokenizer.encode, padding=padding, truncation=Truncation(length))
     cleaning = text.get("tokenizer_kwargs", {}).get("clean", "whitespace")
     clean = open_clip.tokenizer.get_clean_fn(cleaning)
-    return lambda texts: torch.tensor([tokenizer.encode(clean(one)).ids for one in texts])
+    return lambda texts: torch.tensor([encode(clean(one)).ids for one in texts])
 
 
 @cache

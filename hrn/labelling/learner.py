@@ -194,7 +194,7 @@ def _rank(
         logits = directions[rows] @ prototypes.T
         own = np.flatnonzero((taught & is_class)[rows])
         others = F.normalize(model.sums[column[rows[own]]] - whitened[rows[own]])
-        logits[own, column[rows[own]]] = (directions[rows[own]] * others).sum(dim=1)
+        logits[own.tolist(), column[rows[own]]] = (directions[rows[own]] * others).sum(dim=1)
         if model.names:
             logits += NAME_WEIGHT * model.names.accuracy * model.names.logits(plain[rows])
         labelled = labels[rows] != ROOT

@@ -39,7 +39,8 @@ def heat_maps(model: Model, subject: Photo, features: Tensor, nodes: list[int]) 
         within = logits.masked_fill(~inside, IMPOSSIBLE).logsumexp(dim=2)
         return within - logits.masked_fill(inside, IMPOSSIBLE).logsumexp(dim=2)
 
-    side, total = encoder.backbones[0].view.size, np.float32(0)
+    side = encoder.backbones[0].view.size
+    total = np.zeros((len(nodes), side, side), np.float32)
     for position, backbone in enumerate(encoder.backbones):
         # The paper's view cuts the edges off, and a map must cover the whole subject.
         view = replace(encoder.view_of(backbone), resize=backbone.view.size)

@@ -172,7 +172,7 @@ def _nodes(train: Collection, test: Collection, paths: Paths, answers: np.ndarra
     }
     columns = {
         "name": [path[-1] for path in tree.paths],
-        "above": list(map(tree.full_name, tree.parent)),
+        "above": list(map(tree.full_name, tree.parent.tolist())),
         "level": tree.level,
         "is_leaf": tree.is_leaf,
         "training": _counts(tree, train.nodes),

@@ -163,7 +163,7 @@ class _Judge:
     def won_clearly(self, question: str) -> bool:
         """Whether the first option of `question` beat the others by more than a tie."""
         losses = [one.loss for one in self.comparisons if one.question == question]
-        return len(losses) > 1 and losses[0] * (1 + TIE) + _NEGLIGIBLE_LOSS < min(losses[1:])
+        return len(losses) > 1 and not _ties(min(losses[1:]), losses[0])
 
 
 def cross_validate(features: Tensor, labels: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
@@ -211,11 +211,15 @@ def _verdict(question: str, scores: dict[str, tuple[Tensor, Tensor]]) -> list[Co
         loss = min(float(-(0.99 * p + 0.01 / cosines.shape[1]).log().mean()) for p in own)
         accuracy = float((cosines.argmax(dim=1) == truth).float().mean())
         comparisons.append(Comparison(question, name, len(truth), accuracy, loss))
-    bound = min(one.loss for one in comparisons) * (1 + TIE) + _NEGLIGIBLE_LOSS
-    chosen = next(one for one in comparisons if one.loss <= bound)
+    best = min(one.loss for one in comparisons)
+    chosen = next(one for one in comparisons if _ties(one.loss, best))
     figures = ", ".join(f"{t.option} {t.accuracy:.1%} (loss {t.loss:.2f})" for t in comparisons)
     progress.log.info(f"Chose {chosen.option}. On {chosen.photos} held-out photos: {figures}.")
     return [one._replace(chosen=one is chosen) for one in comparisons]
+
+
+def _ties(loss: float, best: float) -> bool:
+    return loss <= best * (1 + TIE) + _NEGLIGIBLE_LOSS
 
 
 def _sample(train: Collection, seed: int) -> Collection:

@@ -1,10 +1,14 @@
+import json
+
 import numpy as np
 import open_clip
 import pytest
 import timm
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from hrn import devices
+from hrn.encoders import clip
 from hrn.encoders.backbone import pretrained_backbone
 from hrn.encoders.encoder import Encoder
 from hrn.encoders.fusion import fused
@@ -32,6 +36,18 @@ def test_both_towers_equal_open_clips(tiny_clip, tiny_vit, monkeypatch):
         texts = tower.nodes(TREE, range(3), devices.CPU)
         torch.testing.assert_close(texts, theirs.encode_text(tokens, normalize=True))
     assert TextTower.of(Encoder(encoder.backbones[:1]), tiny_vit) is None
+
+
+def test_a_published_tokenizer_cleans_pads_and_truncates(tmp_path):
+    text = {"hf_tokenizer_name": "any", "context_length": 3}
+    text["tokenizer_kwargs"] = {"clean": "canonicalize"}
+    (tmp_path / "open_clip_config.json").write_text(json.dumps({"model_cfg": {"text_cfg": text}}))
+    (tmp_path / "tokenizer_config.json").write_text('{"pad_token": "<pad>"}')
+    published = Tokenizer(models.WordLevel({"?": 0, "blue": 1, "jay": 2, "<pad>": 3}, "?"))
+    published.pre_tokenizer = pre_tokenizers.Whitespace()
+    published.save(str(tmp_path / "tokenizer.json"))
+    tokens = clip._tokenizer(f"local-dir:{tmp_path}")(["Blue jay.", "jay jay jay blue"])
+    assert tokens.tolist() == [[1, 2, 3], [2, 2, 2]]
 
 
 def test_a_prompt_has_plain_words():
