@@ -180,7 +180,7 @@ def _find_subjects(looks: "_Looks", finder: Extractor) -> None:
     """
     rows = np.arange(len(looks.photos))
     whole, found = looks.at(rows.tolist(), finder, finder.view, "none")
-    last, shares = whole.copy(), found[:, 4]
+    last, shares, looked_again = whole.copy(), found[:, 4], np.zeros(len(rows), bool)
     for glance in range(1, second_look.MOST_GLANCES + 1):
         areas = found[:, 2] * found[:, 3]
         for row, box, area in zip(rows, found[:, :4], areas, strict=True):
@@ -190,7 +190,7 @@ def _find_subjects(looks: "_Looks", finder: Extractor) -> None:
         if not len(rows) or glance == second_look.MOST_GLANCES:
             break
         last[rows], found = looks.at(rows.tolist(), finder, finder.view, "none")
-    looked_again = (last != whole).any(axis=1)
+        looked_again[rows] = True
     for row in (*rows, *np.flatnonzero(looked_again & second_look.is_part(whole, last, shares))):
         looks.crops[row] = None
 

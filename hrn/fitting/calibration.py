@@ -11,7 +11,7 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from hrn.metrics.paths import Paths, best_paths
-from hrn.models.calibration import NO_LIMIT, NOVELTY, Calibration, similarity
+from hrn.models.calibration import NO_LIMIT, NOVELTY, OPEN_GATE, Calibration, similarity
 from hrn.models.head import Head
 from hrn.models.losses import IMPOSSIBLE
 from hrn.models.tree_index import TreeIndex
@@ -58,14 +58,12 @@ def calibrate(
     index = TreeIndex(tree)
     held = HeldOutOutputs(*map(torch.cat, zip(*outputs, strict=True)))
     familiarity, at_leaf = held.similarity.amax(dim=1), index.leaf_column[held.labels] >= 0
-    if at_leaf.sum() >= _FEWEST_FOR_GATES:
-        _fit_gates(calibration, index, held.similarity[at_leaf], held.labels[at_leaf])
+    calibration.gates, limits = _fit_gates(index, held.similarity[at_leaf], held.labels[at_leaf])
 
     def predicted() -> Paths:
         return best_paths(tree, calibration(index, held.evidence, familiarity).numpy())
 
     # The temperatures are for known leaves, and must not make up for what the limits take.
-    limits, calibration.limits = calibration.limits, torch.full_like(calibration.limits, NO_LIMIT)
     _fit_softmax(calibration, index, held, torch.from_numpy(predicted().nodes), complete)
     calibration.limits = limits
     nodes, scores = map(torch.from_numpy, predicted())
@@ -75,13 +73,14 @@ def calibrate(
     return calibration
 
 
-def _fit_gates(calibration: Calibration, index: TreeIndex, cosines: Tensor, labels: Tensor) -> None:
-    """Hide each photo's own node at a level, and it looks as one from an unknown node would.
+def _fit_gates(index: TreeIndex, cosines: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Gates [L, 2] and limits [L], from photos whose own node at a level is hidden as if unknown.
 
     The gates expect unknown nodes to be rare. The limits hold even for a folder full of them.
     """
     familiar, last = cosines.amax(dim=1), len(index.sizes) - 1
     own, leaf_paths = index.ancestors[labels], index.ancestors[index.leaves]
+    gates, limits = torch.tensor([OPEN_GATE] * (last + 1)), torch.full((last + 1,), NO_LIMIT)
     for level in range(last + 1):
         # A level with one node has nothing left when it is hidden, so the next one stands in.
         hidden = next((at for at in range(level, last + 1) if index.sizes[at] > 1), level)
@@ -90,13 +89,14 @@ def _fit_gates(calibration: Calibration, index: TreeIndex, cosines: Tensor, labe
         if len(novel) < _FEWEST_FOR_GATES:
             continue
         prior = NOVELTY / _RARER_PER_LEVEL ** min(2, last - level)
-        calibration.gates[level] = _logistic(familiar, novel, prior)
+        gates[level] = _logistic(familiar, novel, prior)
         if hidden == level:
             let_through, stopped = LIMITS[
                 "top" if not level else "last" if level == last else "mid"
             ]
             needed, affordable = novel.quantile(1 - let_through), familiar.quantile(stopped)
-            calibration.limits[level] = needed.minimum(affordable - _LIMIT_MARGIN)
+            limits[level] = needed.minimum(affordable - _LIMIT_MARGIN)
+    return gates, limits
 
 
 def _logistic(familiar: Tensor, novel: Tensor, prior: float) -> Tensor:

@@ -50,7 +50,7 @@ def fit_whitening(
     Whitening would shrink it, more photos would be shared, and the siblings would merge.
     """
     weights = targets.weights[:, 0].where(~torch.from_numpy(tree.at_leaf(targets.given.numpy())), 1)
-    columns = _columns(tree, targets.leaves[:, 0])
+    columns = leaf_columns(tree, targets.leaves[:, 0])
     return Whitening.fit(points, columns, weights, len(tree.leaves), shrinkage)
 
 
@@ -122,12 +122,12 @@ def _pools(tree: Taxonomy, labels: np.ndarray, rows: np.ndarray) -> Iterator[_Po
     rows = np.random.default_rng(0).permutation(rows)
     for group in coarse_groups(tree, labels[rows]):
         own, known = (torch.from_numpy(rows[positions]) for positions in group)
-        columns = _columns(tree, torch.from_numpy(labels)[known].unique())
+        columns = leaf_columns(tree, torch.from_numpy(labels)[known].unique())
         parts = -(-(len(own) + len(known)) // _MOST_IN_POOL)
         for part in range(min(parts, len(own))):
             yield _Pool(own[part::parts], columns, known[part % len(known) :: parts])
 
 
-def _columns(tree: Taxonomy, nodes: Tensor) -> Tensor:
+def leaf_columns(tree: Taxonomy, nodes: Tensor) -> Tensor:
     """Each leaf's position among the leaves; something harmless for other nodes."""
     return torch.searchsorted(torch.from_numpy(tree.leaves), nodes.contiguous())

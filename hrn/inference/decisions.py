@@ -13,12 +13,15 @@ from hrn.metrics.paths import Paths
 from hrn.taxonomy import ROOT, Taxonomy
 
 DEFAULT_ACCURACY = 0.95
-CONFIDENCE = 0.9
-"""The one-sided confidence level of the bound on the share of right answers."""
+CONFIDENCE = 0.97
+"""The one-sided confidence level of the bound on the share of right answers. It is high because
+many thresholds are tried on the same photos, and one of them may pass by luck."""
 
 _FLOOR = {0.9: 0.5, 0.95: 0.8, 1.0: 1.0}
 """By accuracy asked, the least probability of an answer below the top level. Without it, the
 many easy photos would pay for wild guesses on hard and unknown ones."""
+_UNPROVEN_MISTAKES = 0.25
+"""Without a bound, held-out answers may have only this share of the mistakes that are allowed."""
 _STRICTEST = 0.9999
 _STEPS = 30
 _NO_ANSWER_COST = 25
@@ -44,7 +47,7 @@ def thresholds_for(state: State, accuracy: float) -> Thresholds:
     """The thresholds that answer most deeply while at least `accuracy` of the answers are right.
 
     That must hold for a Clopper-Pearson bound on the held-out observations. Where it holds for no
-    thresholds, every single answer must be that probable, and `shortfall` says so.
+    thresholds, every single answer must be at least that probable, and `shortfall` says so.
     """
     return _choose(state, accuracy)[0]
 
@@ -118,7 +121,8 @@ def _choose(state: State, accuracy: float) -> tuple[Thresholds, bool]:
     if proven := [option for option, outcome in outcomes.items() if outcome.proves(accuracy)]:
         return max(proven, key=lambda option: outcomes[option].worth), True
     cautious = [Thresholds(least, least) for least in _from(max(accuracy, 0.5))]
-    unrefuted = (option for option in cautious if _Outcome.of(state, option).right >= accuracy)
+    needed = 1 - _UNPROVEN_MISTAKES * (1 - accuracy)
+    unrefuted = (option for option in cautious if _Outcome.of(state, option).right >= needed)
     return next(unrefuted, cautious[-1]), False
 
 

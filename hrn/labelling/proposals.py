@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from hrn import progress
 from hrn.fitting.folds import held_out_folds
 from hrn.fitting.head import HeadFitter
-from hrn.fitting.self_training import fit_whitening
+from hrn.fitting.self_training import fit_whitening, leaf_columns
 from hrn.fitting.whitening import Whitening
 from hrn.graphs import gcn
 from hrn.graphs.learned_graph import GraphSettings, train_gcn
@@ -70,7 +70,7 @@ def propose(
     if (fits := fits & is_open).any():
         held = _hidden_in_turn(photos, method, photos.labels[fits])
         whitening, means = _labelled_means(photos)
-        own = means[TreeIndex(photos.tree).leaf_column[leaves[fits]]]
+        own = means[leaf_columns(photos.tree, leaves[fits])]
         cosines = (whitening.directions(photos.pca.points[fits]) * own).sum(dim=1)
         chances[fits] = _chance_right(held, chances[fits], cosines)
         if not (photos.complete and np.isin(photos.tree.leaves, photos.labels).all()):
@@ -124,7 +124,7 @@ def _labelled_means(photos: HeadFitter) -> tuple[Whitening, Tensor]:
     tree, points = photos.tree, photos.pca.points
     whitening = fit_whitening(tree, points, PseudoLabels.as_given(photos.labels), _SHRINKAGE)
     rows = torch.from_numpy(tree.at_leaf(photos.labels.numpy()))
-    columns = torch.searchsorted(torch.from_numpy(tree.leaves), photos.labels[rows])
+    columns = leaf_columns(tree, photos.labels[rows])
     sums = torch.zeros_like(whitening.means).index_add(
         0, columns, whitening.directions(points[rows])
     )

@@ -18,7 +18,7 @@ from hrn.encoders.encoder import Encoder, Views
 from hrn.encoders.pretrained import spelled_out
 from hrn.fitting.fit import Labelled
 from hrn.fitting.head import HeadFitter
-from hrn.fitting.self_training import fit_whitening
+from hrn.fitting.self_training import fit_whitening, leaf_columns
 from hrn.fitting.whitening import Whitening
 from hrn.images.photo import Photo
 
@@ -197,7 +197,7 @@ def compare_on_held_out(
         tree, pca, targets = photos.tree, photos.pca, photos.pseudo_labels(rows)
         whitening = fit_whitening(tree, pca.points, targets, photos.config.shrinkage)
         at_leaf = torch.from_numpy(tree.at_leaf(labels.numpy()))
-        columns = torch.searchsorted(torch.from_numpy(tree.leaves), labels[at_leaf])
+        columns = leaf_columns(tree, labels[at_leaf])
         scores[name] = whitening.cosines(pca.project(features[at_leaf])), columns
     return _verdict(question, scores)
 

@@ -37,15 +37,15 @@ def test_new_photos_are_answered_at_least_as_accurately_as_asked(accuracy, count
     assert np.mean(achieved) >= accuracy and min(achieved) > accuracy - 0.02
 
 
-@pytest.mark.parametrize("count", [44, 45, 100, 300])
-@pytest.mark.parametrize("mistakes", [0, 1, 2, 9, 10])
+@pytest.mark.parametrize("count", [68, 69, 110, 300])
+@pytest.mark.parametrize("mistakes", [0, 1, 2, 7, 8])
 def test_the_promise_is_a_binomial_bound(count, mistakes):
     state = {
         "held_out_scores": np.ones((count, 1)),
         "held_out_right": np.arange(count)[:, None] >= mistakes,
         "held_out_observations": np.arange(count),
     }
-    assert (shortfall(state, 0.95) == "") == (binom.cdf(mistakes, count, 0.05) <= 0.1)
+    assert (shortfall(state, 0.95) == "") == (binom.cdf(mistakes, count, 0.05) <= 0.03)
 
 
 def test_mistakes_on_held_out_photos_raise_the_bar():
@@ -55,8 +55,17 @@ def test_mistakes_on_held_out_photos_raise_the_bar():
 
 def test_too_few_labels_make_answers_cautious_and_say_what_would_help():
     assert thresholds_for(held_out(10, 0), 0.95).deeper >= 0.95
-    assert "at least 45 observations" in shortfall(held_out(10, 0), 0.95)
+    assert "at least 69 observations" in shortfall(held_out(10, 0), 0.95)
     assert thresholds_for(held_out(700, 0), 0.95).deeper < 0.95
+
+
+def test_without_a_bound_one_confident_mistake_raises_the_bar_above_it():
+    state = {
+        "held_out_scores": np.linspace(0.97, 0.999, 40)[:, None],
+        "held_out_right": np.arange(40)[:, None] != 10,
+        "held_out_observations": np.arange(40),
+    }
+    assert state["held_out_scores"][10] < thresholds_for(state, 0.95).top < 0.99
 
 
 @pytest.mark.parametrize("accuracy", [95, 1, 0, float("nan")])

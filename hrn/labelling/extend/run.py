@@ -58,24 +58,33 @@ def extend(
     old = model if isinstance(model, Classifier) else load(model, device)
     path = new_path(old.tree, leaf if isinstance(leaf, str) else SEPARATOR.join(leaf))
     with devices.explaining_memory():
-        features = embed(old.model.encoder, shown)
-        if attributes is not None:
-            [prototype] = described_prototypes(old.model, [path], [features], attributes, method)
-        elif shown:
-            prototype = prototype_from_photos(old.model, features, method)
-        if shown or attributes is not None:
-            grown = graft(old.model, [NewLeaf(path, prototype, features)])
-        else:
-            grown = graft_name(old.model, path)
-            log.warning("The new leaf is known by its name alone, so its accuracy is unknown.")
-    if not shown and attributes is not None:
+        grown = _grown(old.model, path, shown, attributes, method)
+    run = _save(grown, _collection(grown.tree, path, shown), old, out)
+    log.info(f"Saved the run in {run.folder}.")
+    return Classifier(grown, Run(run.folder.absolute()))
+
+
+def _grown(
+    model: Model,
+    path: NodePath,
+    photos: list[Photo],
+    attributes: str | Path | pd.DataFrame | None,
+    method: str,
+) -> Model:
+    if not photos and attributes is None:
+        log.warning("The new leaf is known by its name alone, so its accuracy is unknown.")
+        return graft_name(model, path)
+    features = embed(model.encoder, photos)
+    if attributes is None:
+        prototype = prototype_from_photos(model, features, method)
+    else:
+        [prototype] = described_prototypes(model, [path], [features], attributes, method)
+    if not photos:
         log.warning(
             "A leaf that is only described loses most close calls to leaves with photos, and may "
             "seldom be the answer. Even one photo helps much."
         )
-    run = _save(grown, _collection(grown.tree, path, shown), old, out)
-    log.info(f"Saved the run in {run.folder}.")
-    return Classifier(grown, Run(run.folder.absolute()))
+    return graft(model, [NewLeaf(path, prototype, features)])
 
 
 def new_path(tree: Taxonomy, leaf: str) -> NodePath:
