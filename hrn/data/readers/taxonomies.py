@@ -197,6 +197,8 @@ def _from_ebird(table: pd.DataFrame, file: str, columns: list[str]) -> Taxonomy:
         **{name: "" for name in (*columns, "speciescode", "reportas") if name not in table}
     )
     species = rows["category"].str.lower() == "species"
+    if not species.any():
+        raise HrnError(f"{file} is eBird's taxonomy, but no row's CATEGORY is 'species'.")
     levels = [_EBIRD_LEVELS.get(column, column) for column in columns]
     tree = Labels.from_paths(rows.loc[species, columns].to_numpy(), levels).build_tree(file)
     ends_in_species = levels[-1] == "species"

@@ -74,6 +74,15 @@ def test_children_and_parents_by_number():
         read_taxonomy("hierarchy.txt")
 
 
+def test_ebird_without_species_is_refused():
+    Path("ebird.csv").write_text(
+        "CATEGORY,SPECIES_CODE,PRIMARY_COM_NAME,SCI_NAME,ORDER1,FAMILY\n"
+        "spuh,x2,waterfowl sp.,Anseriformes sp.,Anseriformes,\n"
+    )
+    with pytest.raises(HrnError, match="no row's CATEGORY is 'species'"):
+        read_taxonomy("ebird.csv")
+
+
 def test_ebird(table, labels):
     Path("ebird.csv").write_text(
         "TAXON_ORDER,CATEGORY,SPECIES_CODE,PRIMARY_COM_NAME,SCI_NAME,ORDER1,FAMILY,REPORT_AS\n"
