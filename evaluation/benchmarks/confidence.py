@@ -104,7 +104,8 @@ def _proposals(full: Collection, gone: np.ndarray, lost: np.ndarray, model: Mode
         return {}
     train, truth = (full.table["split"] == "train").to_numpy(), full.nodes
     labels = as_training_sees(replace(full, complete=False), model.config).nodes
-    labels = np.where(lost, ROOT, np.where(gone, full.tree.parent[truth], labels))[train]
+    labels = np.where(gone, full.tree.parent[truth], labels)
+    labels = np.where(lost, ROOT, labels)[train]
     seen = replace(full, complete=False, table=full.table[train].assign(node=labels))
     fitter = head_fitter(seen.select(np.arange(len(seen))), model.encoder, model.config)
     proposals = propose(fitter, fitter.pseudo_labels(), by_self_training, labels)

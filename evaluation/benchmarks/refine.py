@@ -61,8 +61,10 @@ def swaps(truth: Collection, seed: int) -> Iterator[Row]:
     with_siblings = np.flatnonzero(tree.leaf_counts[tree.parent[nodes]] > 1)
     swapped = rng.permutation(with_siblings)[: round(_SWAPPED * len(nodes))]
     for row in swapped:
-        family = tree.leaves[tree.parent[tree.leaves] == tree.parent[nodes[row]]]
-        nodes[row] = rng.choice(family[family != nodes[row]])
+        leaf = int(nodes[row])
+        same_parent = tree.parent[tree.leaves] == tree.parent[leaf]
+        siblings = np.setdiff1d(tree.leaves[same_parent], leaf)
+        nodes[row] = rng.choice(siblings)
     fitter = _fitter(replace(truth, table=truth.table.assign(node=nodes)), seed)
     listed = find_suspects(fitter, fitter.pseudo_labels()).rows
     found = np.isin(listed, swapped).sum()

@@ -107,7 +107,8 @@ def near_copies(photos: Sequence[Photo], embed: Embed) -> np.ndarray:
         distances, nearest = _nearest(vectors := _unit(features[block]), vectors)
         reach = np.minimum(distances[:, -1:], distances[nearest, -1])
         rows, places = np.nonzero(distances < _STANDING_OUT * reach)
-        found.append((block[rows], block[nearest[rows, places]], distances[rows, places]))
+        ends = block[rows], block.take(nearest[rows, places])
+        found.append((*ends, distances[rows, places]))
     first, second, distance = map(np.concatenate, zip(*found, strict=True))
     if (close := first != second).any():
         close &= distance < _SHIFTS * _shift_distance(photos, embed)
@@ -123,7 +124,8 @@ def _shift_distance(photos: Sequence[Photo], embed: Embed) -> float:
         for shift in (0, 0.1)
     ]
     vectors = _unit(np.asarray(embed(crops)))
-    return float(np.median(np.linalg.norm(vectors[::2] - vectors[1::2], axis=1)))
+    differences = vectors[::2] - vectors[1::2]
+    return float(np.median(np.linalg.norm(differences, axis=1)))
 
 
 def _unit(features: np.ndarray) -> np.ndarray:

@@ -82,7 +82,8 @@ class Ties:
         pairs = np.r_[copies, runs]
         # Dark or empty frames look alike at any site, and may chain all the groups together.
         if np.bincount(join([frame, burst, named], pairs)).max() > _LARGEST_CHAIN * len(own):
-            pairs = pairs[place[pairs[:, 0]] == place[pairs[:, 1]]]
+            first, second = place[pairs].T
+            pairs = pairs[first == second]
         observation = join([copy, burst, sets[0]], pairs)
         # A group's lowest key stands for it, so a name's is made lower than any photo's.
         key |= _UNNAMED
@@ -107,7 +108,8 @@ def join(partitions: Sequence[np.ndarray], pairs: np.ndarray | None = None) -> n
 
 def varies(values: np.ndarray, sets: np.ndarray) -> np.ndarray:
     """[P] which samples are in a set that has more than one of `values`."""
-    return np.isin(sets, sets[values != values[sets]])
+    differs = values != values[sets]
+    return np.isin(sets, sets[differs])
 
 
 def find_conflicts(listing: Listing, tree: Taxonomy, nodes: np.ndarray, ties: Ties) -> np.ndarray:

@@ -53,7 +53,8 @@ def subject_box(attention: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 def share_inside(attention: np.ndarray, box: np.ndarray) -> float:
     """The sum of `attention` [H, W] over the patches that `box` touches."""
-    corners = np.array([box[:2], box[:2] + box[2:]]) * attention.shape[::-1]
+    start, extent = box[:2], box[2:]
+    corners = np.array([start, start + extent]) * attention.shape[::-1]
     (left, top), (right, bottom) = corners[0].astype(int), np.ceil(corners[1]).astype(int)
     return float(attention[top:bottom, left:right].sum())
 

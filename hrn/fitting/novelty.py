@@ -63,7 +63,8 @@ def fit_coarse_classes(
     tree, given = photos.tree, targets.given.numpy()
     unmatched = ~tree.at_leaf(given) & (given != ROOT) & (targets.weights.sum(dim=1) < 0.5).numpy()
     if not photos.config.self_training:  # only a label with no labelled leaf is known to be such
-        unmatched &= ~np.isin(given, tree.ancestors[given[tree.at_leaf(given)]])
+        leaves = given[tree.at_leaf(given)]
+        unmatched &= ~np.isin(given, tree.ancestors[leaves])
     for node, rows in positions_by_value(given, unmatched).items():
         some = torch.from_numpy(rows[:: len(rows) // _MOST_COMPARED + 1])
         centres = _cluster_centres(F.normalize(head.neck(photos.source[some]), dim=1).cpu())

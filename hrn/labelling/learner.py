@@ -270,7 +270,8 @@ def predict(
     # The other candidates share what is left for known classes, and none outdoes the first.
     shares = np.exp((best.logits[:, 1:] - best.logits[:, 1:2].clip(-1e4)) / 2)
     left = np.where(deepen[:, 0], known - first, 0)[:, None]
-    rest = (left * shares / shares.sum(axis=1, keepdims=True).clip(1)).clip(max=first[:, None])
+    rest = left * shares / shares.sum(axis=1, keepdims=True).clip(1)
+    rest = rest.clip(max=first[:, None])
     result.candidates[rows] = np.where(found, model.nodes[best.columns], ROOT)
     result.probabilities[rows] = np.column_stack([first, rest]) * found
     result.novelty[rows] = (1 - known) * found[:, 0]

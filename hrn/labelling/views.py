@@ -239,7 +239,8 @@ class Views:
                 continue
             distances = np.where(left[rows], 1 - points @ embedding.points[seed], np.inf)
             near = np.flatnonzero(distances <= _CLUSTER_RADIUS * (1 - embedding.density[seed]))
-            cluster = np.union1d(seed, rows[near[np.argsort(distances[near])[:GROUP_SIZE]]])
+            nearest = near[distances[near].argsort()[:GROUP_SIZE]]
+            cluster = np.union1d(seed, rows[nearest])
             left[cluster] = False
             if len(cluster) > 1:
                 yield Group("cluster", ROOT, self._by_similarity(cluster))

@@ -131,7 +131,8 @@ def _boxes(found: pd.DataFrame, photo: np.ndarray, sheet: Sheet, paths: pd.Serie
     sizes = np.column_stack([sheet.numbers("width"), sheet.numbers("height")])
     for at in np.intersect1d(photo[in_pixels], np.flatnonzero(~(sizes > 0).all(axis=1))):
         sizes[at] = _upright_size(sheet, paths.iloc[at], at)
-    fractions[in_pixels] = pixels[in_pixels] / np.tile(sizes[photo[in_pixels]], 2)
+    frames = sizes[photo[in_pixels]]
+    fractions[in_pixels] = pixels[in_pixels] / np.tile(frames, 2)
     return fractions
 
 
