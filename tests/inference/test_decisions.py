@@ -48,6 +48,16 @@ def test_the_promise_is_a_binomial_bound(count, mistakes):
     assert (shortfall(state, 0.95) == "") == (binom.cdf(mistakes, count, 0.05) <= 0.03)
 
 
+@pytest.mark.parametrize(("frames", "is_promised"), [(1, True), (4, False)])
+def test_the_frames_of_an_observation_count_as_one(frames, is_promised):
+    state = {
+        "held_out_scores": np.ones((100, 1)),
+        "held_out_right": np.ones((100, 1), bool),
+        "held_out_observations": np.arange(100) // frames,
+    }
+    assert (shortfall(state, 0.95) == "") == is_promised
+
+
 def test_mistakes_on_held_out_photos_raise_the_bar():
     good, bad = (thresholds_for(held_out(700, 0, doubt), 0.9) for doubt in (0, 2))
     assert bad.deeper > good.deeper
