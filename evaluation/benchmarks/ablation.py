@@ -28,7 +28,7 @@ VARIANTS: dict[str, tuple[dict[str, Any], Any]] = {
 
 
 def main() -> None:
-    parser = arguments(__doc__)
+    parser = arguments(__doc__, any_encoder=False)
     parser.add_argument("--relabel", type=float, nargs="+", default=[0, 0.9])
     asked, rows = parser.parse_args(), []
     for data, ratio, seed in product(asked.data, asked.relabel, range(asked.seeds)):

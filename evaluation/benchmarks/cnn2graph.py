@@ -38,7 +38,7 @@ def measure(whole: Collection, seed: int) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    asked = arguments(__doc__).parse_args()
+    asked = arguments(__doc__, any_encoder=False).parse_args()
     cases = product(asked.data, range(asked.seeds))
     rows = (
         row for data, seed in cases for row in measure(photos(data, seed, asked.validate), seed)

@@ -25,7 +25,8 @@ BENCHMARKS = ("cub", "aircraft", "cars")
 LIGHT: dict[str, Any] = {"backbone": SMALL_VIT, "image_size": 168, "second_look": True}
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+def arguments(description: str | None, any_encoder: bool = True) -> argparse.ArgumentParser:
+    """Without `any_encoder`, the benchmark names its own and refuses the flags for one."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", nargs="+", help="benchmarks' names, label tables or folders")
     parser.add_argument("--seeds", type=int, default=3)
@@ -34,6 +35,8 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
         action="store_true",
         help="score a fifth of the training photos in place of the test split, to choose settings",
     )
+    if not any_encoder:
+        return parser
     parser.add_argument(
         "--light",
         dest="encoder",

@@ -57,7 +57,7 @@ def models(
 
 
 def main() -> None:
-    parser = arguments(__doc__)
+    parser = arguments(__doc__, any_encoder=False)
     parser.add_argument("--teachers", action="store_true", help="also learn from gnn and egnn")
     asked, rows = parser.parse_args(), []
     for data, seed in product(asked.data, range(asked.seeds)):

@@ -11,7 +11,7 @@ from .scenarios import hardest_coarse, long_tail, small, unlisted_leaves
 
 
 def main() -> None:
-    asked, rows = arguments(__doc__).parse_args(), []
+    asked, rows = arguments(__doc__, any_encoder=False).parse_args(), []
     for data, seed in product(asked.data, range(asked.seeds)):
         # No user's tree is known to be complete.
         full = replace(photos(data, seed, asked.validate), complete=False)

@@ -50,7 +50,7 @@ def added(
 
 
 def main() -> None:
-    parser = arguments(__doc__)
+    parser = arguments(__doc__, any_encoder=False)
     parser.add_argument("--cub", type=Path, required=True, help="a CUB_200_2011 folder")
     asked, rows = parser.parse_args(), []
     table = cub_attributes(asked.cub)
