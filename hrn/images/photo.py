@@ -155,11 +155,11 @@ class Photo:
             with _our_pixel_limit():
                 image = Image.open(BytesIO(content), formats=_FORMATS)
         except UnidentifiedImageError:
-            import pi_heif
+            import pillow_heif
 
-            if not pi_heif.is_supported(content):
+            if not pillow_heif.is_supported(content):
                 raise
-            heif = pi_heif.open_heif(content)
+            heif = pillow_heif.open_heif(content)
             enforce("pixels", heif.size[0] * heif.size[1], self.name)
             image = heif.to_pillow()  # which libheif has turned upright
             return Decoded(image, _read_exif(image) | {ExifTags.Base.Orientation: 1}, False), 1

@@ -230,7 +230,7 @@ def test_heavy_libraries_are_imported_only_when_needed():
     script = (
         "import sys, hrn.images.photo; assert 'pandas' not in sys.modules\n"
         "import hrn.data.checks, hrn.data.readers.benchmarks\n"
-        "print(*{'torch', 'scipy', 'openpyxl', 'pi_heif'} & set(sys.modules))"
+        "print(*{'torch', 'scipy', 'openpyxl', 'pillow_heif'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
 

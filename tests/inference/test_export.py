@@ -162,7 +162,7 @@ def test_the_documented_packages_suffice_without_torch(elaborate, photos):
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys({absent!r}))
-import hrn, hrn.web.service, pi_heif
+import hrn, hrn.web.service, pillow_heif
 from hrn_cli.main import app
 model = ["--model", {str(elaborate.file)!r}]
 for command in (
