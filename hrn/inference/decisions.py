@@ -64,12 +64,12 @@ def shortfall(state: State, accuracy: float) -> str:
             "No labelled photo was held out of this model's training, so its accuracy is unknown"
         )
         cure = f"Label at least {needed} observations, or add a val split, and train again."
-    elif held >= 2 * needed:
+    elif held >= needed:
         cause = (
-            f"This model made too many mistakes on held-out photos to promise that "
-            f"{100 * accuracy:g}% of its answers are right"
+            f"This model was wrong or unsure on too many of its {held:,} held-out observations to "
+            f"promise that {100 * accuracy:g}% of its answers are right"
         )
-        cure = "Label more of the kinds that its report shows it confusing, or lower --accuracy."
+        cure = "Label more, above all of the kinds that it confuses, or lower --accuracy."
     else:
         cause = (
             f"This model's {held:,} held-out observations are too few to promise that "
