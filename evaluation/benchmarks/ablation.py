@@ -16,7 +16,8 @@ _DINO = {"backbone": SMALL_VIT, "image_size": 224, "second_look": True}
 _BOTH = _DINO | {"backbone": f"{SMALL_VIT}+{SIGLIP}"}
 
 VARIANTS: dict[str, tuple[dict[str, Any], Any]] = {
-    "DINOv2 at 168 px": (LIGHT, nullcontext()),
+    "DINOv2 at 168 px": (LIGHT | {"second_look": False}, nullcontext()),
+    "and a second look": (LIGHT, nullcontext()),
     "at 224 px": (_DINO, nullcontext()),
     "and SigLIP 2": (_BOTH, patch.object(TextTower, "of", return_value=None)),
     "and names": (_BOTH, nullcontext()),

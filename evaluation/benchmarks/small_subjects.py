@@ -30,7 +30,7 @@ def pasted(photo: Photo, scene: Image.Image, width: int, rng: np.random.Generato
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("data", help="the model's photos, cropped to their subjects")
+    parser.add_argument("data", help="photos cropped to their subjects, of the model's leaves")
     parser.add_argument("scenes", help="photos among which some are labelled `empty`")
     parser.add_argument("--photos", type=int, default=200)
     parser.add_argument("--validate", action="store_true")
@@ -41,7 +41,10 @@ def main() -> None:
     empty = traps.select(traps.nodes == traps.tree.find("empty")).photos[:40]
     scenes = [photo.open().resize(FRAME, Image.Resampling.BICUBIC) for photo in empty]
     test = photos(asked.data, 0, asked.validate).split("test")
-    test = test.select(rng.permutation(len(test))[: asked.photos])
+    paths = (test.tree.paths[node] for node in test.nodes)
+    known = test.table.assign(node=[model.tree.index(path) for path in paths]).dropna(subset="node")
+    known = known.sample(asked.photos, random_state=0).astype({"node": int})
+    test = replace(test, tree=model.tree, table=known.reset_index(drop=True))
     for width in (200, 400):
         frames = [
             pasted(p, scenes[at % len(scenes)], width, rng) for at, p in enumerate(test.photos)

@@ -17,8 +17,11 @@ export class Viewer {
     for (const button of dialog.querySelectorAll("[data-step]")) button.onclick = () => step(+button.dataset.step);
     for (const button of dialog.querySelectorAll("[data-zoom]")) button.onclick = () => this.zoom(+button.dataset.zoom);
     $("#heat-button").onclick = () => this.toggleHeat();
-    heat.onload = () => (heat.hidden = !this.#heated);
-    heat.onerror = () => toast("There is no heat map of this photo yet.");
+    heat.onload = heat.onerror = ({ type }) => {
+      stage.ariaBusy = false;
+      heat.hidden = type === "error" || !this.#heated;
+      if (type === "error") toast("There is no heat map of this photo yet.");
+    };
     stage.ondblclick = (event) => this.zoom(this.#view.scale > 1 ? 0 : 3, event);
     stage.onwheel = (event) => {
       event.preventDefault();
@@ -89,6 +92,7 @@ export class Viewer {
 
   #loadHeat() {
     heat.hidden = true;
+    stage.ariaBusy = this.#heated;
     if (this.#heated) heat.src = `photos/${this.photo.id}/heat?${this.photo.seen}`;
   }
 
