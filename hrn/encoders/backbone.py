@@ -15,6 +15,7 @@ from typing import Annotated, Any, Self
 import numpy as np
 import timm
 import torch
+from huggingface_hub import try_to_load_from_cache
 from pydantic import Field, TypeAdapter
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
@@ -232,7 +233,7 @@ def pretrained_backbone(name: str, size: int, drop_path: float = 0.0) -> Backbon
         if clip.is_clip(name):
             model, data = clip.image_tower(name, architecture, regularised)
         else:
-            model = timm.create_model(name, pretrained=True, **regularised)
+            model = timm.create_model(name, pretrained=True, **_downloaded(name), **regularised)
             data = timm.data.resolve_model_data_config(model)
     try:
         with torch.no_grad():
@@ -248,6 +249,16 @@ def pretrained_backbone(name: str, size: int, drop_path: float = 0.0) -> Backbon
     mean, std = list(data["mean"]), list(data["std"])
     spec = BackboneSpec(architecture, arguments, mean, std, size, size, width, model.num_features)
     return Backbone(model, spec)
+
+
+def _downloaded(name: str) -> dict[str, Any]:
+    """The argument that has timm read weights which are at hand, without asking the hub again."""
+    published = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    if published and published.hf_hub_id and not published.hf_hub_filename:
+        file = try_to_load_from_cache(published.hf_hub_id, "model.safetensors")
+        if isinstance(file, str):
+            return {"pretrained_cfg_overlay": {"file": file, "custom_load": False}}
+    return {}
 
 
 def usable_size(name: str, wanted: int) -> int:

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import timm
+import torch
+from safetensors.torch import save_file
 
 import hrn
 from hrn.config import SMALL_VIT
@@ -30,6 +32,19 @@ def saved(architecture, **arguments):
     model = timm.create_model(architecture, **arguments)
     timm.models.save_for_hf(model, "weights", model_args=arguments, safe_serialization=True)
     return "local-dir:weights"
+
+
+def test_downloaded_weights_are_read_without_asking_the_hub(tmp_path, monkeypatch):
+    repository = tmp_path / "models--timm--test_resnet.r160_in1k"
+    for folder in ("refs", "snapshots/abc"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text("abc")
+    published = timm.create_model("test_resnet")
+    save_file(published.state_dict(), repository / "snapshots/abc/model.safetensors")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("timm.models._hub.hf_hub_download", None)
+    backbone = pretrained_backbone("test_resnet.r160_in1k", 32)
+    assert torch.equal(backbone.model.conv1[0].weight, published.conv1[0].weight)
 
 
 def test_a_densenet_is_fine_tuned(quick):
