@@ -112,10 +112,11 @@ class Backbone(nn.Module):
         """Whether this is a plain ViT, whose class token's attention shows the subject."""
         return self._is_vit and self.model.has_class_token
 
-    def look(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Features [B, width], and the last block's attention [B, H, W] if the model `attends`."""
-        if not self.attends:
-            return self.pool(self(pixels)), None
+    def attend(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Features [B, width] and the last block's attention [B, H, W], for a model that `attends`.
+
+        It cannot check that itself, as torch's exporter replaces the modules with proxies.
+        """
         return _attended(self.model, self._normalised(pixels))
 
     def resized(self, size: int) -> "Backbone":
@@ -148,7 +149,9 @@ class Backbone(nn.Module):
                 features, attention = _attended(model, self._normalised(pixels).to(dtype))
             else:
                 with devices.autocast(self.device):
-                    features, attention = self.look(pixels)
+                    features, attention = (
+                        self.attend(pixels) if self.attends else (self.pool(self(pixels)), None)
+                    )
         return Extraction(
             features.float().cpu().numpy(), None if attention is None else attention.cpu().numpy()
         )

@@ -111,7 +111,7 @@ def _description(model: Model, weights: "_Weights") -> str:
     }
     if encoder.views.second_look:
         glance = encoder.backbones[0].resized(encoder.views.glance)
-        about["glance"] = stage(glance, Backbone.look, "features", "attention")
+        about["glance"] = stage(glance, Backbone.attend, "features", "attention")
     return json.dumps(about)
 
 

@@ -154,7 +154,7 @@ def test_the_subject_is_the_strongest_region_of_attention():
 
 def test_attention_is_that_of_the_last_blocks_class_token(tiny_vit):
     backbone, pixels, seen = pretrained_backbone(tiny_vit, 64), 255 * torch.rand(2, 3, 64, 64), []
-    features, attention = backbone.look(pixels)
+    features, attention = backbone.attend(pixels)
     last = backbone.model.blocks[-1].attn
     last.fused_attn = False
     last.attn_drop.register_forward_hook(lambda module, inputs, weights: seen.append(weights))

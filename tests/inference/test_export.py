@@ -59,7 +59,8 @@ def paper(quick, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def elaborate(quick, tiny_vit, tiny_resnet, tmp_path_factory):
-    views = {"second_look": True, "letterbox": True, "averaging": "turns"}
+    # At this size the glance is a resized copy of the first backbone, as it is by default.
+    views = {"image_size": 128, "second_look": True, "letterbox": True, "averaging": "turns"}
     settings = quick | views | {"backbone": f"{tiny_vit}+{tiny_resnet}", "method": "flat"}
     return trained_and_exported(tmp_path_factory.mktemp("elaborate"), **settings)
 
@@ -82,6 +83,14 @@ def test_an_exported_model_gives_the_same_table(kind, photos, request):
     table = pd.DataFrame({"image": photos[:3], "observation": "a"})
     found, wanted = (one.predict(table, per="observation") for one in (opened, model.classifier))
     pd.testing.assert_frame_equal(found, wanted, atol=2e-3)
+
+
+def test_the_exported_glance_attends_as_the_models_does(elaborate, photos):
+    ours, theirs = (one.encoder.finder for one in (hrn.load(elaborate.file), elaborate.classifier))
+    assert theirs.origin is not None
+    pictures = [theirs.view(Photo(photo)) for photo in photos[:3]]
+    found, wanted = (finder.extract(pictures).attention for finder in (ours, theirs))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
 def test_the_file_holds_its_weights_once_and_no_path(elaborate):
