@@ -65,9 +65,13 @@ class Names(NamedTuple):
         sure &= leaves != tree.index(NOT_A_SUBJECT)
         # A checklist names many leaves that no photo shows. Of those without a label, the
         # commonest are believed, as far as the labels leave room for them.
-        new, sizes = np.unique(leaves[sure & ~np.isin(leaves, labels)], return_counts=True)
+        is_known = np.isin(leaves, labels)
+        new, sizes = np.unique(leaves[sure & ~is_known], return_counts=True)
         order = np.argsort(-sizes, kind="stable")
         room = ROOM * unseen_share(np.bincount(labels[tree.at_leaf(labels)])) * len(embedding.pool)
+        # That estimate needs labels drawn at random, and people confirm one kind at a time. But
+        # photos of labelled leaves get those names at the rate `accuracy`, which bounds them.
+        room = max(room, len(rows) - is_known.sum() / self.accuracy)
         sure &= ~np.isin(leaves, new[order[sizes[order].cumsum() > room]])
         return leaves, self.accuracy * chance * sure
 

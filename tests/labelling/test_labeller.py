@@ -69,13 +69,18 @@ def test_the_first_questions_reach_every_cluster(job, taxonomy):
 def share_right(work):
     work.labeller.update()
     work.labeller.save()
-    table = work.table().query("source != 'person'")
+    table = work.table().query("source not in ['person', 'given']")
     return (table["proposed"] == work.truth[table.index]).mean()
 
 
 def test_names_give_proposals_before_any_label(job):
     assert share_right(job(names=str)) > 0.95
     assert share_right(job(out="nameless.csv")) == 0
+
+
+def test_names_still_count_after_one_kind_is_confirmed_in_bulk(job):
+    work = job(names=str, given=lambda truth: truth.where(truth == "A > A0", ""))
+    assert share_right(work) > 0.95
 
 
 @pytest.mark.parametrize(
