@@ -161,8 +161,8 @@ class Photo:
                 raise
             heif = pillow_heif.open_heif(content)
             enforce("pixels", heif.size[0] * heif.size[1], self.name)
-            image = heif.to_pillow()  # which libheif has turned upright
-            return Decoded(image, _read_exif(image) | {ExifTags.Base.Orientation: 1}, False), 1
+            upright = heif.to_pillow()  # libheif has turned it
+            return Decoded(upright, _read_exif(upright) | {ExifTags.Base.Orientation: 1}, False), 1
         enforce("pixels", pixels := image.width * image.height, self.name)
         longest = max(image.size)
         if least and image.format in ("JPEG", "MPO"):
