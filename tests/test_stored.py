@@ -80,8 +80,10 @@ def test_format_2_answers_explains_and_extends(run):
     "run",
     [
         "finetune-hrn",
-        "frozen-cnn2gnn",
-        *(pytest.param(r, marks=pytest.mark.slow) for r in ("frozen-c-hmcnn", "paper-chang")),
+        *(
+            pytest.param(run, marks=pytest.mark.slow)
+            for run in ("frozen-cnn2gnn", "frozen-c-hmcnn", "paper-chang")
+        ),
     ],
 )
 def test_format_2_exports(run):

@@ -27,6 +27,7 @@ from hrn.web.server import Server
 from hrn.web.service import service_app
 
 DEPLOY = (Path(__file__).parents[2] / "docs/deploy.md").read_text("utf-8")
+PAPER = pytest.param("paper", marks=pytest.mark.slow)
 
 
 def snippet(language):
@@ -73,7 +74,7 @@ def photos(creatures):
     return [*some, Path("large.jpg")]
 
 
-@pytest.mark.parametrize("kind", ["plain", "paper", "elaborate"])
+@pytest.mark.parametrize("kind", ["plain", PAPER, "elaborate"])
 def test_an_exported_model_gives_the_same_table(kind, photos, request):
     model = request.getfixturevalue(kind)
     opened, given = hrn.load(model.file), [*photos, "gone.jpg"]
@@ -103,7 +104,7 @@ def test_the_file_holds_its_weights_once_and_no_path(elaborate):
     assert str(Path(hrn.__file__).parent).encode() not in content
 
 
-@pytest.mark.parametrize("kind", ["plain", "paper"])
+@pytest.mark.parametrize("kind", ["plain", PAPER])
 def test_the_docs_snippet_gives_predicts_answer(kind, photos, request):
     model = request.getfixturevalue(kind)
     shutil.copy(model.file, "birds.onnx")

@@ -35,6 +35,7 @@ def test_the_whole_network_learns(recipe, settings, quick):
     assert hrn.load(device="cpu").evaluate() == classifier.metrics | {"unknown": 0}
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_figures(quick, tiny_vit):
     settings = quick | {"recipe": "finetune", "backbone": tiny_vit, "epochs": 2, "relabel": 0.5}
     first, again, other = (hrn.train(**settings, seed=seed).metrics for seed in (1, 1, 2))
