@@ -18,6 +18,7 @@ from hrn import devices
 from hrn.config import Optimisation
 from hrn.fitting.fit import EXEMPLARS_PER_LEAF
 from hrn.fitting.loop import FeatureSource, train_epochs
+from hrn.fitting.self_training import leaf_columns
 from hrn.models.calibration import Calibration
 from hrn.models.head import Head, Neck, new_head
 from hrn.models.losses import IMPOSSIBLE
@@ -262,7 +263,7 @@ class WeightTransfer:
 def _moves(old: Taxonomy, new: Taxonomy) -> dict[tuple[int, int], Tensor]:
     """Where the old entries go, by a dimension's old and new size. Ambiguous sizes are left out."""
     moved = renumbering(old, new)
-    leaves = torch.searchsorted(torch.from_numpy(new.leaves), moved[old.leaves])
+    leaves = leaf_columns(new, moved[old.leaves])
     options = [(len(new), moved), (len(new.leaves), leaves)]
     for before, after, size in zip(old.slices, new.slices, new.sizes, strict=True):
         options.append((size, moved[before] - after.start))

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from hrn import devices
 from hrn.errors import HrnError
 from hrn.files import user_path
+from hrn.fitting.self_training import leaf_columns
 from hrn.graphs.class_graph import FROM_ATTRIBUTES, Classes
 from hrn.graphs.fewshot.classifiers import INVERSE_TEMPERATURE, Task
 from hrn.graphs.fewshot.learner import FILE_NAME, Learner, column_scales, load_learner
@@ -121,7 +122,7 @@ def _rivals(model: Model, direction: Tensor, count: int) -> tuple[Tensor, list[T
     """The prototypes [count, D] nearest to `direction`, and those leaves' exemplars."""
     exemplars, nodes = model.exemplars.features.float(), model.exemplars.nodes
     leaves = nodes.unique()
-    columns = torch.searchsorted(torch.from_numpy(model.tree.leaves), leaves)
+    columns = leaf_columns(model.tree, leaves)
     prototypes = model.calibration.prototypes.cpu()[columns]
     nearest = (prototypes @ direction).topk(count).indices
     return prototypes[nearest], [exemplars[nodes == leaf] for leaf in leaves[nearest]]
